@@ -1,0 +1,1 @@
+"""Builds the package from build.toml without Nix."""

@@ -1,0 +1,45 @@
+"""What build.toml says."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+ROOT = Path(__file__).resolve().parent.parent
+
+_BUILD = tomllib.loads((ROOT / "build.toml").read_text(encoding="utf-8"))
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+GENERAL = _BUILD["general"]
+REPO_ID: str = GENERAL["hub"]["repo-id"]
+PACKAGE: str = GENERAL["name"].replace("-", "_")
+STABLE_ABI: str = _BUILD["torch"]["stable-abi"]
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    sources: list[str]
+    includes: list[str]
+    capabilities: list[str]  # none for the binding and the CPU kernels
+
+
+BINDING = Section("binding", _BUILD["torch"]["src"], _BUILD["torch"]["include"], [])
+CUDA_SECTIONS = [
+    Section(name, table["src"], table["include"], table["cuda-capabilities"])
+    for name, table in _BUILD["kernel"].items()
+]
+
+
+def package_files() -> list[Path]:
+    folder = ROOT / "torch-ext" / PACKAGE
+    return sorted(path for ext in _BUILD["torch"]["pyext"] for path in folder.glob(f"*.{ext}"))
+
+
+def build_inputs() -> list[Path]:
+    """Every file that goes into a build. Nix sees these, and the tests."""
+    listed = [ROOT / name for section in (BINDING, *CUDA_SECTIONS) for name in section.sources]
+    return [ROOT / "build.toml", *listed, *package_files()]

@@ -1,0 +1,32 @@
+"""Run by CMake: lays a built library out as the variant folder that get_kernel loads."""
+
+import base64
+import hashlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from . import manifest
+
+
+def _sha256(path: Path) -> str:
+    return base64.b64encode(hashlib.sha256(path.read_bytes()).digest()).decode()
+
+
+def lay_out(library: Path, metadata_file: Path, variant: Path) -> None:
+    metadata = json.loads(metadata_file.read_text())
+    shutil.rmtree(variant, ignore_errors=True)
+    variant.mkdir(parents=True)
+    for path in [library, *manifest.package_files()]:
+        shutil.copyfile(path, variant / path.name)
+    # kernel-builder generates a module of this name, which loads the library.
+    (variant / "_ops.py").write_text(f"from . import {metadata['id']}  # noqa: F401\n")
+    files = {path.name: _sha256(path) for path in sorted(variant.iterdir())}
+    metadata["digest"] = {"algorithm": "sha256", "files": files}
+    (variant / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n")
+    print(f"Laid out {variant} for get_kernel")
+
+
+if __name__ == "__main__":
+    lay_out(*map(Path, sys.argv[1:]))

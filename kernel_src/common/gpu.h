@@ -1,0 +1,35 @@
+// The GPU that a launcher runs on. Needs no CUDA header, so that the binding can include it.
+#pragma once
+
+#include <cstddef>
+
+namespace qk {
+
+constexpr int kMaxCluster = 8;  // the largest that every GPU with clusters runs
+constexpr int kMaxGpus = 128;   // a device index in torch is a signed byte
+
+struct Gpu {
+  int index;
+  int capability;       // of the card: 90 is Hopper
+  int code_capability;  // that the code now loaded on it was written for; lower under PTX
+  int multiprocessors;
+  int shared_bytes_per_block;
+  double memory_bytes_per_cycle;  // at its peak, in a multiprocessor's cycles
+  bool dependent_launch;
+  // How many clusters of each size run at once with a multiprocessor to each block.
+  int resident_clusters[kMaxCluster + 1];
+};
+
+// The current device, whose index this is. Throws if the build has no code for it.
+const Gpu& current_gpu(int index);
+
+struct Stream {
+  const Gpu& gpu;
+  void* handle;
+};
+
+// Copies host memory to the device inside kernel arguments. Unlike a memcpy it never waits, needs
+// no pinned memory, can be captured in a graph, and is done with `source` on return.
+void upload(void* target, const void* source, size_t bytes, const Stream& stream);
+
+}  // namespace qk

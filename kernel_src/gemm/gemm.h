@@ -1,0 +1,52 @@
+// out = residual + a b^T + bias, or out = silu(a gate^T) * (a up^T), for fp16 or bf16 operands.
+// A row of `a` is called a token, to tell it from a row of the weights.
+#pragma once
+
+#include "common/gpu.h"
+#include "common/types.h"
+
+namespace qk {
+
+// Operands' rows start on 16-byte boundaries and do not overlap, and K is a multiple of this.
+constexpr int kGemmAlignment = 8;
+constexpr int kMaxWeights = 3;
+
+struct Matrix {
+  void* data = nullptr;
+  int64_t rows = 0;
+  int64_t stride = 0;  // between rows, in elements
+
+  template <class T>
+  QK_HOST_DEVICE T* at(int64_t row, int64_t column) const {
+    return static_cast<T*>(data) + row * stride + column;
+  }
+};
+
+struct GemmArgs {
+  DType dtype;
+  bool fp32_out;
+  bool fp32_bias;
+  bool gated;  // b[0] is the gate and b[1] the up projection; there is no bias or residual
+  int m, n, k;
+  Matrix a;
+  Matrix b[kMaxWeights];  // unless gated, their products lie side by side in `out`
+  Matrix residual;        // optional
+  Matrix out;
+  const void* bias;  // optional
+
+  // How many of `b` have columns of their own in `out`. Unused ones have no rows.
+  QK_HOST_DEVICE int projections() const { return gated ? 1 : kMaxWeights; }
+};
+
+inline int count_weight_tiles(const GemmArgs& args, int tile_rows) {
+  int tiles = 0;
+  for (int p = 0; p < args.projections(); ++p) tiles += int(ceil_div(args.b[p].rows, tile_rows));
+  return tiles;
+}
+
+// Whether one of our kernels serves this many tokens on this GPU.
+bool gemm_cuda_serves(const Gpu& gpu, int64_t m);
+
+void gemm_cuda(const GemmArgs& args, const Stream& stream);
+
+}  // namespace qk

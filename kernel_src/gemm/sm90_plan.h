@@ -1,0 +1,97 @@
+// How Hopper's kernel cuts up a product. No choice here changes a bit of the result.
+//
+// wgmma multiplies a tall operand, of 64 rows for each warpgroup, by a wide one, whose rows are any
+// multiple of 8. Usually the weights are the tall one, which suits any number of tokens. A flipped
+// plan makes them the wide one, so that they divide evenly over the multiprocessors.
+#pragma once
+
+#include <utility>
+
+#include "gemm/gemm.h"
+
+namespace qk::sm90 {
+
+constexpr int kChunk = 64;  // values of K in a row of shared memory: 128 bytes, the widest swizzle
+constexpr int kChunkBytes = 128;
+constexpr int kWgmmaRows = 64;
+// A narrow tile waits for memory, not for the tensor cores. It frees a stage as soon as it can, and
+// stores its few results straight from registers.
+constexpr int kWidestNarrow = 16;
+constexpr int kMaxStages = 16;
+constexpr int kSwizzleAlignment = 1024;
+
+enum class Form { kUsual, kGated, kFlipped };
+
+// The widths of wgmma that each form has. Each is a kernel of its own.
+template <Form kForm>
+constexpr auto widths() {
+  if constexpr (kForm == Form::kUsual) {
+    return std::integer_sequence<int, 8, 16, 32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 168, 176,
+                                 192, 200, 208, 224, 256>{};
+  } else if constexpr (kForm == Form::kGated) {
+    return std::integer_sequence<int, 8, 16, 32, 64, 96, 128>{};
+  } else {
+    return std::integer_sequence<int, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 144, 160,
+                                 176, 192, 208>{};
+  }
+}
+
+// What the register file allows, at width / 2 accumulators a thread and twice that when gated.
+constexpr int max_warpgroups(int width, Form form) {
+  return width * (form == Form::kGated ? 2 : 1) <= 200 ? 3 : 2;
+}
+
+// The widest tiles leave in two halves, which makes room for one more stage.
+QK_HOST_DEVICE constexpr int staged_width(int width) {
+  return width > 192 && width % 32 == 0 ? width / 2 : width;
+}
+
+// How one operand is cut.
+struct Cut {
+  int rows;     // of a tile. The copy engine is slow on rows that do not exist, so there are few.
+  int cluster;  // tiles of a cluster, 1, 2 or 4. It is a rectangle of tiles, and loads what they
+                // share once.
+  int count;    // of tiles, in clusters
+};
+
+struct Plan {
+  Form form;
+  int width;
+  int warpgroups;  // that multiply
+  int group_rows;  // of the tall operand for each of them: a multiple of 8, up to kWgmmaRows
+  Cut weights, tokens;
+  int band;      // of `tokens.count` that are visited together, so that they stay in L2
+  int clusters;  // that run
+
+  int chunks_per_stage;  // one if K ends inside a chunk
+  int steps;             // stages in all of K
+  int stages;            // in shared memory
+  bool staged;           // whether results leave through shared memory, or straight from registers
+  int shared_bytes;
+
+  int prefetch_steps;  // brought to L2 while the kernel before still runs
+  bool weights_read_once;
+
+  QK_HOST_DEVICE int cluster() const { return weights.cluster * tokens.cluster; }
+  QK_HOST_DEVICE int matrices() const { return form == Form::kGated ? 2 : 1; }
+
+  // A stage holds the chunks of the tall operand (gated: of both), then those of the wide one.
+  QK_HOST_DEVICE int tall_bytes() const {
+    return chunks_per_stage * warpgroups * group_rows * kChunkBytes;
+  }
+  QK_HOST_DEVICE int wide_rows() const {
+    return form == Form::kFlipped ? weights.rows : tokens.rows;
+  }
+  QK_HOST_DEVICE int wide_bytes() const { return chunks_per_stage * wide_rows() * kChunkBytes; }
+  QK_HOST_DEVICE int stage_bytes() const {
+    return round_up(matrices() * tall_bytes() + wide_bytes(), kSwizzleAlignment);
+  }
+  QK_HOST_DEVICE int staging_bytes() const {  // of one warpgroup
+    return staged ? round_up(round_up(staged_width(width), 16) * group_rows * 2, kSwizzleAlignment)
+                  : 0;
+  }
+};
+
+Plan make_plan(const GemmArgs& args, const Gpu& gpu);
+
+}  // namespace qk::sm90

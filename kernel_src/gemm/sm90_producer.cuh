@@ -1,0 +1,84 @@
+// The warps that fill the stages of Hopper's GEMM, one for each operand.
+#pragma once
+
+#include "gemm/sm90_pipeline.cuh"
+
+namespace qk::sm90 {
+
+constexpr int kProducers = 2;
+
+// With kShared, other blocks of the cluster need the same rows, and all take turns to load a stage.
+template <Form kForm, bool kWeights, bool kShared>
+QK_DEVICE void produce(const Params& params, uint32_t base) {
+  constexpr bool kTall = kWeights != (kForm == Form::kFlipped);
+  constexpr int kMatrices = kWeights && kForm == Form::kGated ? 2 : 1;
+  const Plan& plan = params.plan;
+  const int offset = kTall ? 0 : plan.matrices() * plan.tall_bytes();
+  Ring ring(base, plan.stages, base + kStagesOffset + offset, plan.stage_bytes());
+  const int bytes = warp_uniform(kTall ? plan.tall_bytes() : plan.wide_bytes());
+  // Along K, a tensor map counts either whole chunks or values: see tensor_map.
+  const int chunks_step = warp_uniform(plan.chunks_per_stage > 1 ? plan.chunks_per_stage : 0);
+  const int values_step = warp_uniform(plan.chunks_per_stage > 1 ? 0 : kChunk);
+  const int steps = warp_uniform(plan.steps);
+
+  const Place place(plan);
+  const int sharers = warp_uniform(kWeights ? plan.tokens.cluster : plan.weights.cluster);
+  int turns_to_wait = kWeights ? place.tokens : place.weights, ranks = 0;
+  for (int i = 0; i < sharers; ++i) {
+    ranks |=
+        1 << (kWeights ? i * plan.weights.cluster + place.weights : place.tokens * sharers + i);
+  }
+  ranks = warp_uniform(ranks);
+  const uint64_t policy = ptx::l2_policy(kWeights && plan.weights_read_once);
+  if (!ptx::elect_one()) return;
+
+  Schedule schedule(params);
+  Tile tile = schedule.tile();
+  const auto map = [&](int matrix) -> const CUtensorMap& {
+    return kWeights ? params.b[kForm == Form::kUsual ? tile.weights.projection : matrix] : params.a;
+  };
+  for (int matrix = 0; matrix < kMatrices; ++matrix) ptx::prefetch_tensor_map(map(matrix));
+  if (kWeights && tile.first_token == 0) {
+#pragma unroll 1
+    for (int step = 0; step < plan.prefetch_steps; ++step) {
+      const ptx::Corner at{step * values_step, tile.weights.first_row, step * chunks_step};
+      for (int matrix = 0; matrix < kMatrices; ++matrix) ptx::tma_prefetch_to_l2(map(matrix), at);
+    }
+  }
+  ptx::wait_for_previous_kernel();
+
+  while (true) {
+    const bool more = schedule.advance();
+    ptx::Corner at{0, kWeights ? tile.weights.first_row : tile.first_token, 0};
+#pragma unroll 1
+    for (int left = steps; left > 0; --left) {
+      // Any sooner, and the next kernel's blocks would crowd onto the few idle multiprocessors.
+      if (kWeights && !more && left == 1) ptx::allow_next_kernel();
+      ptx::barrier_wait(ring.full + kEmptyOffset, ring.parity ^ 1);
+      ptx::barrier_arrive_expecting(ring.full, kMatrices * bytes);
+#pragma unroll
+      for (int matrix = 0; matrix < kMatrices; ++matrix) {
+        const uint32_t target = ring.data + matrix * bytes;
+        if constexpr (!kShared) {
+          ptx::tma_load(target, map(matrix), at, ring.full, policy);
+        } else if (turns_to_wait == 0) {
+          ptx::tma_multicast(target, map(matrix), at, ring.full, policy, ranks);
+        }
+      }
+      turns_to_wait = (turns_to_wait == 0 ? sharers : turns_to_wait) - 1;
+      at.x += values_step, at.z += chunks_step;
+      ring.advance();
+    }
+    if (!more) return;
+    tile = schedule.tile();
+  }
+}
+
+template <Form kForm, bool kWeights>
+QK_DEVICE void produce(const Params& params, uint32_t base) {
+  const int sharers = kWeights ? params.plan.tokens.cluster : params.plan.weights.cluster;
+  sharers > 1 ? produce<kForm, kWeights, true>(params, base)
+              : produce<kForm, kWeights, false>(params, base);
+}
+
+}  // namespace qk::sm90

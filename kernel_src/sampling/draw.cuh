@@ -1,0 +1,133 @@
+// What the ways of drawing from a row share: the block's shared memory, and their common steps.
+//
+// Long steps that several paths take are real calls, which keeps the kernel small.
+#pragma once
+
+#include "sampling/row.cuh"
+#include "sampling/select.cuh"
+
+namespace qk::sampling {
+
+constexpr int kListCapacity = 4096;
+constexpr int kSquads = 256;  // disjoint sets of groups, whose best scores one warp can hold
+
+struct Storage {
+  GroupTable groups;
+  SelectStorage select;
+  Key list[kListCapacity];
+  alignas(16) uint32_t squad_best[kSquads];
+  Mailboxes extremes_boxes, leader_boxes, mass_boxes;
+  Rule rule;
+  bool from_probs;
+  int64_t* id;                              // where the results go
+  float* logprob;                           // optional
+  uint16_t wanted[kMaxPieces * kWarpSize];  // groups
+  int listed, wanted_count;
+  uint32_t best, bound, bar;  // ordinals
+  bool bound_is_tight;
+};
+static_assert(sizeof(Storage) <= 99 << 10, "the most that sm_86 gives a block");
+
+QK_DEVICE Storage& storage() {
+  extern __shared__ uint4 shared[];
+  return *reinterpret_cast<Storage*>(shared);
+}
+
+QK_DEVICE const Rule& rule() { return storage().rule; }
+QK_DEVICE Race new_race() { return {rule().noise, storage().from_probs, rule().temperature}; }
+
+// One thread's part in a race of many tokens. The threads of a block tell each other their leads,
+// so that nearly all tokens fail Race::may_lead and need not enter.
+class SharedRace : public Race {
+ public:
+  // Starts from a few tokens, those that are admitted(score, id). storage().bar must be zero.
+  template <class Few, class Admitted>
+  QK_DEVICE SharedRace(const Few& few, bool from_probs, Admitted admitted)
+      : Race(rule().noise, from_probs, rule().temperature) {
+#pragma unroll
+    for (int i = 0; i < Few::kCount; ++i) {
+      if (admitted(few.scores[i], few.ids[i])) enter(few.scores[i], few.ids[i]);
+    }
+    share();
+    __syncthreads();
+    share();
+  }
+
+  // For all lanes of a warp: takes up the best lead that the block has.
+  QK_DEVICE void share() {
+    uint32_t lead = __reduce_max_sync(kAllLanes, uint32_t(leader() >> 32));
+    if (lane() == 0) lead = max(lead, atomicMax(&storage().bar, lead));
+    raise_bar(make_key(warp_uniform(lead), 0));
+  }
+};
+
+// These need storage().best, the ordinal of the row's best score.
+QK_DEVICE Masses row_masses() { return {from_ordinal(storage().best), rule().temperature}; }
+
+QK_DEVICE Search top_k_search(Key floor) {
+  return {floor, make_key(storage().best, 0), uint64_t(rule().top_k), 1};
+}
+
+QK_DEVICE Search top_p_search(Key floor) {
+  return {higher(floor, row_masses().floor()), make_key(storage().best, 0), 0, rule().top_p};
+}
+
+// If the row falls short of the target, returns a search that is over: all of it survives.
+template <class T>
+QK_DEVICE_CALL Search narrow_in_row(Row<T> row, Team team, Search search) {
+  const Key floor = search.low;
+  const bool reached = narrow(team, storage().select, search, row_masses(), [&](auto f) {
+    row.for_each_from(
+        team, storage().groups, floor, /*backwards=*/true,
+        [&](float score, uint32_t id) { return f(key_of(score, id), score), false; },
+        [](float, uint32_t) {}, [] { return true; });
+  });
+  return reached ? search : Search::all_from(floor);
+}
+
+// Adds a key to this block's list, and returns whether the list has overflowed.
+QK_DEVICE bool add_to_list(Key key) {
+  const int slot = atomicAdd(&storage().listed, 1);
+  if (slot < kListCapacity) storage().list[slot] = key;
+  return slot >= kListCapacity;
+}
+
+QK_DEVICE_CALL Key find_cut_in_list(Search search, int count) {
+  return find_cut(storage().select, search, row_masses(), storage().list, count);
+}
+
+// Of the survivors that one thread has seen.
+struct Tally {
+  Standing leader = 0;
+  uint64_t mass = 0;
+};
+
+template <class T>
+QK_DEVICE void write_winner(const Row<T>& row, const Tally& tally) {
+  const uint32_t id = new_race().id_at(tally.leader);
+  *storage().id = id;
+  if (storage().logprob) *storage().logprob = row_masses().logprob(row[id], tally.mass);
+}
+
+// Adds the first `count` listed tokens, from `floor` up, to the tallies, and writes the winner.
+template <class T>
+QK_DEVICE_CALL void finish(Row<T> row, Team team, Tally tally, Key floor, int count) {
+  const bool with_mass = storage().logprob;
+  for (int i = threadIdx.x; i < count; i += kThreads) {
+    const Key key = storage().list[i];
+    if (key < floor || key < min_p_floor(rule(), row_masses())) continue;
+    Race race = new_race();
+    race.enter(score_of(key), id_of(key));
+    tally.leader = higher(tally.leader, race.leader());
+    if (with_mass) tally.mass += row_masses()(score_of(key));
+  }
+  team.contribute(storage().leader_boxes, tally.leader, Maximum());
+  if (with_mass) team.contribute(storage().mass_boxes, tally.mass, Sum());
+  team.sync();
+  if (warp() > 0) return;
+  tally.leader = team.combined(storage().leader_boxes, Maximum());
+  if (with_mass) tally.mass = team.combined(storage().mass_boxes, Sum());
+  if (team.leads()) write_winner(row, tally);
+}
+
+}  // namespace qk::sampling

@@ -1,0 +1,258 @@
+// How a team reads a row of scores.
+//
+// The row is cut into up to 128 pieces, which the team's warps take in turn. One lane's share of a
+// piece is a group. The first pass notes each group's best score in a table, and later passes read
+// only the groups that can hold what they are looking for.
+#pragma once
+
+#include "common/ptx_math.cuh"
+#include "common/vector.cuh"
+#include "sampling/order.h"
+#include "sampling/team.cuh"
+
+namespace qk::sampling {
+
+constexpr int kPiecesPerWarp = 8;  // at most, when a block is on its own
+constexpr int kMaxPieces = kPiecesPerWarp * kWarps;
+
+// The ordinal of each group's best score.
+using GroupTable = uint32_t[kMaxPieces][kWarpSize];
+
+template <class T>
+class Row {
+ public:
+  static constexpr int kLength = kVectorLength<T>;
+  // Vectors that a thread has in flight. Up to 160K tokens, they are the whole of a group.
+  static constexpr int kRound = 40 / kLength;
+
+  static int vectors_per_piece(int vocabulary) {
+    return round_up(ceil_div(vocabulary, kLength * kMaxPieces), kRound * kWarpSize);
+  }
+
+  static int count_pieces(int vocabulary) {
+    return ceil_div(vocabulary, kLength * vectors_per_piece(vocabulary));
+  }
+
+  QK_DEVICE Row(const T* scores, int vocabulary, int pieces, int piece_vectors)
+      : scores_(scores), vocabulary_(vocabulary), pieces_(pieces), piece_vectors_(piece_vectors) {
+    const unsigned skew = reinterpret_cast<uintptr_t>(scores) / sizeof(T);
+    head_ = min(vocabulary, int(-skew % kLength));
+    vectors_ = unsigned(vocabulary - head_) / kLength;
+  }
+
+  QK_DEVICE float operator[](uint32_t id) const {
+    __builtin_assume(__isGlobal(scores_));
+    return to_float(scores_[id]);
+  }
+
+  // Brings what this warp reads first to L2.
+  QK_DEVICE void prefetch(const Team& team) const {
+    const int first = first_piece(team) * piece_vectors_,
+              count = min(kRound * kWarpSize, vectors_ - first);
+    if (lane() == 0 && count > 0)
+      ptx::prefetch_range_to_l2(scores_ + head_ + first * kLength, count * kVectorBytes);
+  }
+
+  static QK_DEVICE int first_piece(const Team& team) { return warp() * team.size + team.rank; }
+
+  // The first pass: calls f(score, id) on every token and note(piece, extremes) on every group.
+  // Where f returns true, again(score, id) follows a little later: rare work goes there, so that f
+  // needs no branch.
+  template <class F, class Again, class Note>
+  QK_DEVICE void scan(const Team& team, F f, Again again, Note note) const {
+#pragma unroll 1
+    for (int piece = first_piece(team); piece < pieces_; piece += team.size * kWarps) {
+      float best = -INFINITY, worst = INFINITY;
+      read_group(
+          piece,
+          [&](float score, uint32_t id) {
+            best = ptx::max_or_nan(best, score);
+            worst = fminf(worst, score);
+            return f(score, id);
+          },
+          again);
+      note(piece, Extremes{ordinal_of(best), ordinal_of(worst)});
+    }
+  }
+
+  // For a block that has the whole table: calls f(key) with a key that each of this thread's
+  // groups is sure to reach.
+  template <class F>
+  QK_DEVICE void for_each_group(const GroupTable& table, F f) const {
+#pragma unroll
+    for (int i = 0; i < kPiecesPerWarp; ++i) {
+      const int piece = warp() + i * kWarps;
+      const uint32_t last_id = min(first_id(piece + 1) + kLength, uint32_t(vocabulary_));
+      if (piece < pieces_) f(make_key(table[piece][lane()], last_id));
+    }
+  }
+
+  // A later pass: calls f and `again` as `scan` does, on at least the tokens whose key is `floor`
+  // or more, and carry_on() in all lanes after each group, until that returns false. Passes that
+  // alternate `backwards` start where L2 still holds the row.
+  template <class F, class Again, class CarryOn>
+  QK_DEVICE void for_each_from(const Team& team, const GroupTable& table, Key floor, bool backwards,
+                               F f, Again again, CarryOn carry_on) const {
+    const int first = first_piece(team), step = team.size * kWarps;
+    unsigned wanted = 0;
+#pragma unroll
+    for (int i = 0; i < kPiecesPerWarp; ++i) {
+      const int piece = first + i * step;
+      if (piece < pieces_ && table[piece][lane()] >= uint32_t(floor >> 32)) wanted |= 1 << i;
+    }
+    // With few groups wanted each lane goes straight to its own. With many, lanes that keep in
+    // step read whole cache lines.
+    const bool dense = __reduce_add_sync(kAllLanes, __popc(wanted)) > 2 * kWarpSize;
+    if (dense) wanted = __reduce_or_sync(kAllLanes, wanted);
+#pragma unroll 1
+    while (__any_sync(kAllLanes, wanted)) {
+      int piece = -1;
+      if (wanted) {
+        const int i = backwards ? 31 - __clz(wanted) : __ffs(wanted) - 1;
+        wanted ^= 1 << i;
+        piece = first + i * step;
+        if (make_key(table[piece][lane()], first_id(piece)) < floor) piece = -1;
+      }
+      if (__any_sync(kAllLanes, piece >= 0)) read_group(piece, f, again);
+      if (!carry_on()) return;
+    }
+  }
+
+  // The same for a block on its own that wants few groups, which it first lists in `wanted` so that
+  // all its threads share the reading. Here f takes only the score, and `count` must start at zero.
+  template <class F, class Again>
+  QK_DEVICE void for_few_from(const GroupTable& table, Key floor, uint16_t* wanted, int& count, F f,
+                              Again again) const {
+    unsigned own = 0;
+#pragma unroll
+    for (int i = 0; i < kPiecesPerWarp; ++i) {
+      const int piece = warp() + i * kWarps;
+      if (piece < pieces_ && make_key(table[piece][lane()], first_id(piece)) >= floor)
+        own |= 1 << i;
+    }
+    if (own) {
+      for (int slot = atomicAdd(&count, __popc(own)); own; own &= own - 1) {
+        wanted[slot++] = (__ffs(own) - 1) * kThreads + threadIdx.x;
+      }
+    }
+    __syncthreads();
+
+    __builtin_assume(__isGlobal(scores_));
+    constexpr int kInFlight = 16 / kLength;
+    const unsigned items = count * kRound;
+#pragma unroll 1
+    for (int round = 0; round < piece_vectors_; round += kRound * kWarpSize) {
+      const auto vector_of = [&](unsigned item) -> int {
+        const unsigned group = wanted[item / kRound];
+        return group / kWarpSize * piece_vectors_ + round + item % kRound * kWarpSize +
+               group % kWarpSize;
+      };
+#pragma unroll 1
+      for (unsigned first = threadIdx.x; __any_sync(kAllLanes, first < items);
+           first += kInFlight * kThreads) {
+        Vector<T> loaded[kInFlight] = {};
+        unsigned present = 0, marked = 0;
+#pragma unroll
+        for (int j = 0; j < kInFlight; ++j) {
+          const int vector =
+              first + j * kThreads < items ? vector_of(first + j * kThreads) : vectors_;
+          if (vector >= vectors_) continue;
+          loaded[j] = Vector<T>::load(scores_ + head_ + vector * kLength);
+          present |= ((1 << kLength) - 1) << j * kLength;
+        }
+#pragma unroll
+        for (int i = 0; i < kInFlight * kLength; ++i)
+          marked |= unsigned(f(loaded[i / kLength][i % kLength])) << i;
+        for (marked &= present; __any_sync(kAllLanes, marked); marked &= marked - 1) {
+          if (!marked) continue;
+          const unsigned bit = __ffs(marked) - 1;
+          again(pick<0, kInFlight * kLength>(loaded, bit),
+                head_ + vector_of(first + bit / kLength * kThreads) * kLength + bit % kLength);
+        }
+      }
+    }
+    if (warp() == 0 && stray() < vocabulary_) again((*this)[stray()], stray());
+  }
+
+  // A few neighbouring tokens for each thread, which over a block are spread along the row.
+  struct Few {
+    static constexpr int kCount = 4;
+    float scores[kCount];
+    int ids[kCount];
+  };
+
+  QK_DEVICE Few read_few() const {
+    Few few;
+#pragma unroll
+    for (int i = 0; i < Few::kCount; ++i) {
+      few.ids[i] = min(int(threadIdx.x) * (vocabulary_ / kThreads) + i, vocabulary_ - 1);
+      few.scores[i] = (*this)[few.ids[i]];
+    }
+    return few;
+  }
+
+ private:
+  // The scores before and after the aligned vectors go to a lane each, of the first and last piece.
+  QK_DEVICE int stray() const { return lane() < head_ ? lane() : lane() + vectors_ * kLength; }
+
+  // Score `index` of `loaded`, by a tree of selections: registers cannot be indexed, and reading it
+  // again would wait behind the whole stream.
+  template <int kFirst, int kEnd, int kBit = 32>
+  static QK_DEVICE float pick(const Vector<T>* loaded, unsigned index) {
+    if constexpr (kBit == 0) {
+      return loaded[kFirst / kLength][kFirst % kLength];
+    } else if constexpr (kFirst + kBit >= kEnd) {
+      return pick<kFirst, kEnd, kBit / 2>(loaded, index);
+    } else {
+      const float low = pick<kFirst, kEnd, kBit / 2>(loaded, index);
+      const float high = pick<kFirst + kBit, kEnd, kBit / 2>(loaded, index);
+      return index & kBit ? high : low;
+    }
+  }
+
+  // Of a piece, or a few less.
+  QK_DEVICE uint32_t first_id(int piece) const { return piece * piece_vectors_ * kLength; }
+
+  // For all lanes of a warp, each with a piece of its own, or none if negative. Every loop runs the
+  // same number of times in all lanes: a warp that splits in one may stay split, at half speed.
+  template <class F, class Again>
+  QK_DEVICE void read_group(int piece, F f, Again again) const {
+    __builtin_assume(__isGlobal(scores_));
+    const int end = piece < 0 ? 0 : vectors_, start = max(piece, 0) * piece_vectors_ + lane();
+#pragma unroll 1
+    for (int round = 0; round < piece_vectors_; round += kRound * kWarpSize) {
+      const int first = start + round;
+      const uint32_t id = head_ + first * kLength;
+      Vector<T> loaded[kRound] = {};  // left undefined, they would be live in the whole kernel
+#pragma unroll
+      for (int r = 0; r < kRound; ++r) {
+        if (first + r * kWarpSize < end)
+          loaded[r] = Vector<T>::load(scores_ + id + r * kWarpSize * kLength);
+      }
+      uint64_t marked = 0;
+#pragma unroll
+      for (int r = 0; r < kRound; ++r) {
+        if (first + r * kWarpSize >= end) break;
+#pragma unroll
+        for (int i = 0; i < kLength; ++i) {
+          if (f(loaded[r][i], id + r * kWarpSize * kLength + i))
+            marked |= uint64_t(1) << (r * kLength + i);
+        }
+      }
+      for (; __any_sync(kAllLanes, marked != 0); marked &= marked - 1) {
+        const unsigned bit = __ffsll(marked) - 1;
+        const float score = pick<0, kRound * kLength>(loaded, bit);
+        if (marked) again(score, id + bit / kLength * kWarpSize * kLength + bit % kLength);
+      }
+    }
+    if (stray() < vocabulary_ && piece == (lane() < head_ ? 0 : pieces_ - 1)) {
+      if (f((*this)[stray()], stray())) again((*this)[stray()], stray());
+    }
+  }
+
+  const T* scores_;
+  int vocabulary_, pieces_, piece_vectors_;
+  int head_, vectors_;
+};
+
+}  // namespace qk::sampling

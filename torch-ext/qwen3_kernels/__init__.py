@@ -1,0 +1,25 @@
+"""RMSNorm, GEMM, sampling and decoding kernels for Qwen3, with the same bits at any batch size."""
+
+from . import layers
+from ._attention import decode_attention, qk_norm_rope
+from ._gemm import gemm, gemm_add, gemm_qkv, gemm_swiglu
+from ._generate import generate
+from ._native import ops
+from ._rmsnorm import add_rmsnorm, rmsnorm
+from ._sampling import sample, top_k_sampling_from_probs
+
+__all__ = [
+    "add_rmsnorm",
+    "decode_attention",
+    "gemm",
+    "gemm_add",
+    "gemm_qkv",
+    "gemm_swiglu",
+    "generate",
+    "layers",
+    "ops",
+    "qk_norm_rope",
+    "rmsnorm",
+    "sample",
+    "top_k_sampling_from_probs",
+]

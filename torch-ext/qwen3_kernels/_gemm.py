@@ -1,0 +1,202 @@
+"""Products with a weight matrix, as in F.linear, and their fused forms."""
+
+from typing import Any, Optional
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._native import kernel_or_torch, needs_grad, prepare_out
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    bias: Optional[Tensor] = None,
+    *,
+    out: Optional[Tensor] = None,
+    out_dtype: Optional[torch.dtype] = None,
+) -> Tensor:
+    """Returns `a @ b.T + bias` for `a` of shape `[..., K]` and `b` of shape `[N, K]`.
+
+    `out_dtype=torch.float32` returns the accumulator unrounded. Follows autocast as F.linear does.
+    """
+    a, b, bias = _autocast(a, b, bias)
+    dtype = out_dtype or a.dtype
+    if dtype != a.dtype and dtype != torch.float32:
+        raise RuntimeError(f"out_dtype must be None, {a.dtype} or torch.float32, got {out_dtype}")
+    if out is None:
+        return _product(a, b, bias, None, dtype)
+    if out.dtype != dtype:
+        raise RuntimeError(f"out must be {dtype} (see out_dtype), got {out.dtype}")
+    prepare_out(out, a, b, bias)
+    _gemm_into(out, a, b, bias, None)
+    return out
+
+
+def gemm_add(a: Tensor, b: Tensor, residual: Tensor, bias: Optional[Tensor] = None) -> Tensor:
+    """Returns `residual + gemm(a, b, bias)`, rounded once."""
+    a, b, bias, residual = _autocast(a, b, bias, residual)
+    return _product(a, b, bias, residual, a.dtype)
+
+
+def gemm_qkv(
+    a: Tensor, q_weight: Tensor, k_weight: Tensor, v_weight: Tensor, bias: Optional[Tensor] = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns `gemm(a, w)` for each of three weights, from one launch, as views of one tensor.
+
+    `bias` holds the three biases end to end.
+    """
+    a, bias, *weights = _autocast(a, bias, q_weight, k_weight, v_weight)
+    sizes = [weight.shape[:1].numel() for weight in weights]
+    if needs_grad(a, bias, *weights):
+        out = gemm(a, torch.cat(weights), bias)
+    else:
+        out = a.new_empty((*a.shape[:-1], sum(sizes)))
+        _qkv_into(out, a, weights[0], weights[1], weights[2], bias)
+    q, k, v = out.split(sizes, -1)
+    return q, k, v
+
+
+def gemm_swiglu(a: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
+    """Returns `silu(gemm(a, gate_weight)) * gemm(a, up_weight)` from one launch, rounded once."""
+    a, gate_weight, up_weight = _autocast(a, gate_weight, up_weight)
+    if needs_grad(a, gate_weight, up_weight):
+        return _SwiGLU.apply(a, gate_weight, up_weight)
+    return _swiglu(a, gate_weight, up_weight)
+
+
+def _autocast(a: Tensor, *others: Optional[Tensor]) -> tuple[Any, ...]:
+    device = "cuda" if a.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return a, *others
+    dtype = torch.get_autocast_dtype(device)
+    eligible = (torch.float16, torch.bfloat16, torch.float32)
+    return tuple(t.to(dtype) if t is not None and t.dtype in eligible else t for t in (a, *others))
+
+
+def _product(
+    a: Tensor, b: Tensor, bias: Optional[Tensor], residual: Optional[Tensor], dtype: torch.dtype
+) -> Tensor:
+    if needs_grad(a, b, bias, residual):
+        return _Product.apply(a, b, bias, residual, dtype)
+    out = a.new_empty(a.shape[:-1] + b.shape[:1], dtype=dtype)
+    _gemm_into(out, a, b, bias, residual)
+    return out
+
+
+def _swiglu(a: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
+    out = a.new_empty(a.shape[:-1] + gate_weight.shape[:1])
+    _swiglu_into(out, a, gate_weight, up_weight)
+    return out
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
+
+
+def _as_clean_matrix(tensor: Tensor) -> Tensor:
+    """torch picks its order of summation by layout, so every layout becomes the same one."""
+    matrix = _as_matrix(tensor).contiguous()
+    return matrix if matrix.data_ptr() % 16 == 0 else matrix.clone()
+
+
+# How much of a 16-bit weight is widened to fp32 at a time on the CPU, so that it stays in cache.
+_WIDENED_ELEMENTS = 1 << 18
+
+
+def _sums(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.T` in fp32, by torch."""
+    rows, b = _as_clean_matrix(a), _as_clean_matrix(b)
+    if a.dtype == torch.float32 or rows.shape[1] == 0:
+        sums = torch.mm(rows, b.T).float()
+    elif a.is_cuda:
+        sums = torch.mm(rows, b.T, out_dtype=torch.float32)
+    else:
+        rows = rows.float()
+        blocks = b.split(max(len(rows), _WIDENED_ELEMENTS // b.shape[1]))
+        sums = torch.cat([torch.mm(rows, block.float().T) for block in blocks], 1)
+    return sums.view(*a.shape[:-1], len(b))
+
+
+@kernel_or_torch("gemm")
+def _gemm_into(
+    out: Tensor, a: Tensor, b: Tensor, bias: Optional[Tensor], residual: Optional[Tensor]
+) -> None:
+    sums = _sums(a, b)
+    for term in (bias, residual):
+        if term is not None:
+            sums += term
+    out.copy_(sums)
+
+
+@kernel_or_torch("gemm_qkv")
+def _qkv_into(
+    out: Tensor,
+    a: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    v_weight: Tensor,
+    bias: Optional[Tensor],
+) -> None:
+    sums = torch.cat([_sums(a, weight) for weight in (q_weight, k_weight, v_weight)], -1)
+    out.copy_(sums if bias is None else sums + bias)
+
+
+@kernel_or_torch("gemm_swiglu")
+def _swiglu_into(out: Tensor, a: Tensor, gate_weight: Tensor, up_weight: Tensor) -> None:
+    out.copy_(F.silu(_sums(a, gate_weight), inplace=True).mul_(_sums(a, up_weight)))
+
+
+def _weight_gradient(grad: Tensor, a: Tensor) -> Tensor:
+    return _as_matrix(grad).T @ _as_matrix(a)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        a: Tensor,
+        b: Tensor,
+        bias: Optional[Tensor],
+        residual: Optional[Tensor],
+        dtype: torch.dtype,
+    ) -> Tensor:
+        ctx.save_for_backward(a, b)
+        return _product(a, b, bias, residual, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Optional[Tensor], ...]:
+        a, b = ctx.saved_tensors
+        needs_a, needs_b, needs_bias, needs_residual, _ = ctx.needs_input_grad
+        rounded = grad.to(a.dtype)
+        return (
+            rounded @ b if needs_a else None,
+            _weight_gradient(rounded, a) if needs_b else None,
+            _as_matrix(grad).sum(0, dtype=torch.float32) if needs_bias else None,
+            rounded if needs_residual else None,
+            None,
+        )
+
+
+class _SwiGLU(torch.autograd.Function):
+    """The fused launch never stores the two projections, so the backward computes them again."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
+        ctx.save_for_backward(a, gate_weight, up_weight)
+        return _swiglu(a, gate_weight, up_weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Optional[Tensor], ...]:
+        a, gate_weight, up_weight = ctx.saved_tensors
+        needs_a, needs_gate, needs_up = ctx.needs_input_grad
+        gate, up = F.linear(a, gate_weight).float(), F.linear(a, up_weight).float()
+        sigmoid = gate.sigmoid()
+        grad_gate = (grad * up * sigmoid * (1 + gate * (1 - sigmoid))).to(a.dtype)
+        grad_up = (grad * gate * sigmoid).to(a.dtype)
+        return (
+            grad_gate @ gate_weight + grad_up @ up_weight if needs_a else None,
+            _weight_gradient(grad_gate, a) if needs_gate else None,
+            _weight_gradient(grad_up, a) if needs_up else None,
+        )

@@ -1,0 +1,85 @@
+"""RMSNorm, alone and after a residual addition."""
+
+from typing import Any, Optional
+
+import torch
+from torch import Tensor
+
+from ._native import needs_grad, ops, prepare_out, shapes_of
+
+_into = ops.rmsnorm.default
+_new = ops.rmsnorm_new.default
+_added = ops.add_rmsnorm.default
+
+shapes_of("rmsnorm")(lambda out, input, weight, eps: None)
+shapes_of("rmsnorm_new")(lambda x, weight, eps: x.new_empty(x.shape))
+shapes_of("add_rmsnorm")(lambda x, *rest: (x.new_empty(x.shape), x.new_empty(x.shape)))
+
+
+def rmsnorm(
+    x: Tensor, weight: Tensor, eps: float = 1e-6, *, out: Optional[Tensor] = None
+) -> Tensor:
+    """Returns `x * rsqrt(mean(x²) + eps) * weight` over the last dimension, in `x`'s dtype.
+
+    `weight` has `x`'s dtype or fp32. `out` may be `x`, and must not overlap the inputs otherwise.
+    """
+    if out is not None:
+        prepare_out(out, x, weight)
+        _into(out, x, weight, eps)
+        return out
+    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+        return _RMSNorm.apply(x, weight, eps)
+    return _new(x, weight, eps)
+
+
+def add_rmsnorm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    """Returns `(rmsnorm(summed, weight, eps), summed)` for `summed = x + residual`, in one pass."""
+    if needs_grad(x, residual, weight):
+        # A view, because torch.compile refuses the same tensor twice.
+        return _AddRMSNorm.apply(x, residual.view_as(residual), weight, eps)
+    return _added(x, residual, weight, eps)
+
+
+def _gradients(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Of `x`, in fp32, and of `weight`."""
+    grad, x = grad.float(), x.float()
+    scale = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    unit, weighted = x * scale, grad * weight
+    grad_x = scale * (weighted - unit * (weighted * unit).mean(-1, keepdim=True))
+    return grad_x, (grad * unit).sum_to_size(weight.shape).to(weight.dtype)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return _new(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight = ctx.saved_tensors
+        grad_x, grad_weight = _gradients(grad, x, weight, ctx.eps)
+        return grad_x.to(x.dtype), grad_weight, None
+
+
+class _AddRMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        normed, summed = _added(x, residual, weight, eps)
+        ctx.save_for_backward(summed, weight)
+        ctx.eps = eps
+        return normed, summed
+
+    @staticmethod
+    def backward(
+        ctx: Any, grad_normed: Tensor, grad_summed: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, None]:
+        summed, weight = ctx.saved_tensors
+        through_norm, grad_weight = _gradients(grad_normed, summed, weight, ctx.eps)
+        grad = (through_norm + grad_summed).to(summed.dtype)
+        return grad, grad, grad_weight, None

@@ -1,0 +1,42 @@
+#include "views.h"
+
+namespace qk::binding {
+
+Tensor allocate(const Tensor& like, Sizes sizes, std::optional<ScalarType> type) {
+  // Through the dispatcher, torch's own exception reaches the user when memory runs out.
+  return torch::stable::new_empty(like, sizes, type);
+}
+
+std::optional<Rows> rows_in_place(const Tensor& tensor) {
+  const Sizes sizes = tensor.sizes(), strides = tensor.strides();
+  if (sizes.back() > 1 && strides.back() != 1) return std::nullopt;
+  Rows rows{tensor.data_ptr(), 0};
+  for (int d = int(sizes.size()) - 2; d >= 0; --d) {
+    if (sizes[d] == 1) continue;
+    const int inner = rows.dims - 1;
+    if (inner >= 0 && strides[d] == rows.sizes[inner] * rows.strides[inner]) {
+      rows.sizes[inner] *= sizes[d];
+      continue;
+    }
+    if (rows.dims == Rows::kMaxDims) return std::nullopt;
+    rows.sizes[rows.dims] = sizes[d];
+    rows.strides[rows.dims++] = strides[d];
+  }
+  if (rows.dims == 0) rows.dims = rows.sizes[0] = 1;
+  return rows;
+}
+
+Rows rows_to_read(Tensor& tensor) {
+  if (const std::optional<Rows> rows = rows_in_place(tensor)) return *rows;
+  tensor = torch::stable::contiguous(tensor);
+  return *rows_in_place(tensor);
+}
+
+int64_t count_rows(const Tensor& tensor) {
+  const Sizes sizes = tensor.sizes();
+  int64_t rows = 1;
+  for (size_t d = 0; d + 1 < sizes.size(); ++d) rows *= sizes[d];
+  return rows;
+}
+
+}  // namespace qk::binding

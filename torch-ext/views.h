@@ -1,0 +1,51 @@
+// From tensors to the pointers, strides and streams that kernel_src works with.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/ops.h>
+
+#include "checks.h"
+#include "common/gpu.h"
+#include "common/rows.h"
+
+namespace qk::binding {
+
+using torch::headeronly::ScalarType;
+
+// A new contiguous tensor on the device of `like`.
+Tensor allocate(const Tensor& like, Sizes sizes, std::optional<ScalarType> type = std::nullopt);
+
+// Nothing if the last dimension is not dense, or if the others are too tangled.
+std::optional<Rows> rows_in_place(const Tensor& tensor);
+
+// Where a tensor cannot be read in place, first replaces it by a copy.
+Rows rows_to_read(Tensor& tensor);
+
+int64_t count_rows(const Tensor& tensor);
+
+// Calls f(first_row, end_row) on torch's threads, giving each enough work to be worth waking it.
+template <class F>
+void on_cpu(int64_t rows, int64_t width, const F& f) {
+  constexpr int64_t kElementsPerTask = 1 << 15;
+  const int64_t grain = ceil_div(kElementsPerTask, width);
+  rows <= grain ? f(0, rows) : torch::stable::parallel_for(0, rows, grain, f);
+}
+
+// Calls f(stream) with the tensor's device current. A CPU-only build never instantiates f.
+template <class F>
+void on_gpu(const Tensor& tensor, [[maybe_unused]] const F& f) {
+  const int index = tensor.get_device_index();
+#ifdef CUDA_KERNEL
+  const torch::stable::accelerator::DeviceGuard guard(index);
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(index, &stream));
+  f(Stream{current_gpu(index), stream});
+#else
+  throw std::runtime_error(
+      "this build of qwen3-kernels is CPU-only, and got a tensor on cuda:" + std::to_string(index) +
+      ". Load the CUDA build with get_kernel (without backend=\"cpu\"), or reinstall from source "
+      "on the machine with the GPU, or with TORCH_CUDA_ARCH_LIST set");
+#endif
+}
+
+}  // namespace qk::binding
