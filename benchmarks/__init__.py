@@ -1,0 +1,1 @@
+"""Times this package beside its peers. docs/benchmarks.md gives the method."""

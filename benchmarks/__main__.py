@@ -1,0 +1,56 @@
+"""The benchmark's command line."""
+
+import argparse
+import importlib
+import importlib.metadata
+from pathlib import Path
+
+import torch
+
+from . import report
+from .timer import Point
+
+SUITES = ("rmsnorm", "gemm", "sampling", "host", "generate")
+LIBRARIES = ("transformers", "flashinfer-python", "liger-kernel")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="./run benchmark", description="Times us beside the peers."
+    )
+    parser.add_argument(
+        "--only", nargs="+", choices=SUITES, help="default: all, or with no GPU, host"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("results"), help="folder for tables, JSON and plots"
+    )
+    options = parser.parse_args()
+    has_gpu = torch.cuda.is_available()
+    suites = options.only or (SUITES if has_gpu else ["host"])
+    if not has_gpu and set(suites) != {"host"}:
+        parser.error("no GPU is present, and only the host suite runs without one")
+
+    machine = {
+        "GPU": torch.cuda.get_device_name() if has_gpu else "none",
+        "torch": torch.__version__,
+    }
+    for name in LIBRARIES:
+        if found := next(iter(importlib.metadata.distributions(name=name)), None):
+            machine[name] = found.version
+    points: list[Point] = []
+    for suite in suites:
+        torch.manual_seed(0)
+        for point in importlib.import_module(f".{suite}", __package__).run():
+            print(
+                point.table,
+                *(f"{k}: {v}" for k, v in report.cells(point).items()),
+                sep=" | ",
+                flush=True,
+            )
+            points.append(point)
+        report.write(points, machine, options.out)
+    print(f"Wrote {options.out / 'results.md'} and results.json")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""Results as Markdown tables, JSON and plots."""
+
+import dataclasses
+import itertools
+import json
+import statistics
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from .timer import OURS, Point
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
+
+
+def cells(point: Point) -> dict[str, str]:
+    times = {f"{name} (us)": value for name, value in point.times.items()}
+    figures = times | {"speed-up": point.speedup} | point.notes
+    return {k: str(v) for k, v in point.case.items()} | {k: _number(v) for k, v in figures.items()}
+
+
+def _table(title: str, points: list[Point]) -> str:
+    rows = [cells(point) for point in points]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
+    speedups = [point.speedup for point in points]
+    summary = (
+        f"Speed-up over the fastest peer: {statistics.geometric_mean(speedups):.2f} in geometric "
+        f"mean, {min(speedups):.2f} at worst."
+    )
+    return "\n".join([f"## {title}\n\n{summary}\n", *(f"| {' | '.join(line)} |" for line in lines)])
+
+
+def _plot_gemm(points: list[Point], card: str) -> Figure:
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    for shape, group in itertools.groupby(points, lambda point: point.case["shape"]):
+        sizes, speedups = zip(*((point.case["M"], point.speedup) for point in group), strict=True)
+        axes.plot(sizes, speedups, marker=".", label=shape)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:.0f}")
+    axes.set(xlabel="M (tokens)", ylabel="speed-up over cuBLAS", title=f"gemm on an {card}")
+    axes.legend(title="weights, N x K", fontsize="small")
+    return figure
+
+
+def _plot_generate(points: list[Point], card: str) -> Figure:
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    for axes, point in zip(figure.subplots(1, len(points), squeeze=False)[0], points, strict=True):
+        rates = [point.notes["peer's tokens/s"], point.notes["tokens/s"]]
+        bars = axes.bar(
+            ["transformers,\ncompiled", OURS.replace("-", "-\n")], rates, color=["gray", "C0"]
+        )
+        axes.bar_label(bars, fmt="{:,.0f}")
+        axes.set_title(
+            "Qwen3-{model}, batch {batch}\n{prompt:,} prompt tokens".format(**point.case),
+            size="medium",
+        )
+        axes.set_yticks([])
+        axes.margins(y=0.12)
+    figure.suptitle(f"generate on an {card}, tokens a second")
+    return figure
+
+
+def write(points: list[Point], machine: dict[str, str], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    record = {"machine": machine, "points": [dataclasses.asdict(point) for point in points]}
+    (folder / "results.json").write_text(json.dumps(record, indent=1) + "\n")
+    tables = {title: list(group) for title, group in itertools.groupby(points, lambda p: p.table)}
+    heading = (
+        "# Results\n\n" + ", ".join(f"{name} {value}" for name, value in machine.items()) + "."
+    )
+    sections = [heading, *(_table(title, group) for title, group in tables.items())]
+    (folder / "results.md").write_text("\n\n".join(sections) + "\n")
+    for title, plot in [("GEMM", _plot_gemm), ("generate", _plot_generate)]:
+        if title in tables:
+            plot(tables[title], machine["GPU"]).savefig(folder / f"{title.lower()}.png", dpi=110)

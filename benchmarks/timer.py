@@ -1,0 +1,83 @@
+"""The timers. Contenders take turns, and each keeps the median of its rounds."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+OURS = "qwen3-kernels"
+ROUNDS = 7
+
+# A contender takes the index of the input set to use.
+Contenders = Mapping[str, Callable[[int], object]]
+
+
+@dataclass
+class Point:
+    """One measurement: microseconds a call for each contender, and figures that go with them."""
+
+    table: str
+    case: dict[str, str | int]
+    times: dict[str, float]
+    notes: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def speedup(self) -> float:
+        """Over the fastest peer."""
+        peers = [value for name, value in self.times.items() if not name.startswith(OURS)]
+        return min(peers) / self.times[OURS]
+
+
+def count_sets(set_bytes: int) -> int:
+    """How many input sets to rotate through, so that they come from memory and not from L2."""
+    return max(2, min(128, -(-(256 << 20) // set_bytes)))
+
+
+def _medians(rounds: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    results = [{name: measure() for name, measure in rounds.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(result[name] for result in results) for name in rounds}
+
+
+def time_on_gpu(contenders: Contenders, sets: int, least_calls: int = 32) -> dict[str, float]:
+    """Device time, from a CUDA graph of a run of calls."""
+    calls = -(-least_calls // sets) * sets
+
+    def capture(contender: Callable[[int], object]) -> Callable[[], float]:
+        contender(0)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for call in range(calls):
+                contender(call % sets)
+
+        def measure() -> float:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            graph.replay()  # keeps the GPU busy while the timed replay is launched
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            return start.elapsed_time(end) * 1e3 / calls
+
+        return measure
+
+    return _medians({name: capture(contender) for name, contender in contenders.items()})
+
+
+def time_on_host(contenders: Contenders, calls: int) -> dict[str, float]:
+    """Wall time of eager calls. A GPU is idle at the start of a round and not waited for."""
+
+    def loop(contender: Callable[[int], object]) -> Callable[[], float]:
+        def measure() -> float:
+            contender(0)
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                contender(0)
+            return (time.perf_counter() - start) * 1e6 / calls
+
+        return measure
+
+    return _medians({name: loop(contender) for name, contender in contenders.items()})

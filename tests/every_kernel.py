@@ -1,0 +1,65 @@
+"""Takes each GPU kernel down each of its paths, at small sizes, for compute-sanitizer to watch."""
+
+import torch
+
+from .helpers import randn, shifted
+from .package import qk
+
+
+def new(*shape, dtype=torch.bfloat16):
+    return randn(*shape, dtype=dtype, device="cpu").cuda()
+
+
+def rmsnorm():
+    for width in (8, 127, 128, 2560, 20480, 40001):
+        x, weight = new(5, width), new(width)
+        qk.rmsnorm(x, weight.float(), out=x)
+        qk.add_rmsnorm(x, x, weight)
+        qk.add_rmsnorm(shifted(x), x, weight)
+
+
+def gemm():
+    for m, n, k in [
+        (1, 65, 129),
+        (13, 520, 1544),
+        (60, 4104, 328),
+        (130, 1001, 72),
+        (700, 9000, 328),
+        (2000, 4096, 64),
+    ]:
+        a, b, bias = new(m, k), new(n, k), new(n)
+        out = qk.gemm(a, b, bias)
+        qk.gemm(a, b, out_dtype=torch.float32)
+        qk.gemm_add(a, b, out)
+        qk.gemm_swiglu(a, b, b)
+        qk.gemm_qkv(a, b, b[:24], b[:9])
+
+
+def sampling():
+    for vocabulary in (3, 5001, 40003):
+        logits = new(3, vocabulary, dtype=torch.float32)
+        logits[1], logits[2, 0] = 0, torch.nan
+        qk.sample(logits)
+        qk.top_k_sampling_from_probs(logits.abs().half(), torch.tensor([5, 0, 1]))
+        for top_k, top_p in [(0, 1), (0, 0.9), (20, 0.9), (1000, 0.9), (30000, 0.9)]:
+            qk.sample(logits, top_k=top_k, top_p=top_p, return_logprob=True)
+
+
+def attention():
+    for heads, head_dim in [(4, 128), (20, 48)]:
+        q, k, weight, cos = (
+            new(2, heads, head_dim),
+            new(2, 2, head_dim),
+            new(head_dim),
+            new(2, head_dim),
+        )
+        caches = new(2, 2, 1100, head_dim), new(2, 2, 1100, head_dim)
+        slots = torch.tensor([17, 1099]).cuda()
+        q = qk.qk_norm_rope(q, k, k, weight, weight, cos, cos, *caches, slots)
+        qk.decode_attention(q, *caches, slots + 1, slots // 9)
+
+
+if __name__ == "__main__":
+    for exercise in (rmsnorm, gemm, sampling, attention):
+        exercise()
+    torch.cuda.synchronize()

@@ -1,0 +1,130 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from .helpers import assert_same_bits
+from .models import prompts, small_qwen3
+from .package import BACKEND, REPO_ID, ROOT, qk
+from .swapping import run_counting_our_ops, swap
+
+# Of two layers: four norms, four attention projections and the MLP in each, then a norm and a head.
+OPS_OF_A_FORWARD = {"rmsnorm_new": 9, "gemm": 11, "gemm_swiglu": 2}
+
+
+def logits_and_gradients(model, inputs):
+    logits = model(**inputs).logits[inputs["attention_mask"].bool()]
+    return logits, torch.autograd.grad(logits.square().mean(), list(model.parameters()))
+
+
+def test_our_kernels_run_and_give_the_models_logits_and_gradients(device):
+    model, inputs = small_qwen3(device, attention_bias=True), prompts([7, 4], device)
+    expected = logits_and_gradients(model, inputs)
+    actual, ops = run_counting_our_ops(lambda: logits_and_gradients(swap(model), inputs))
+    assert ops == OPS_OF_A_FORWARD
+    torch.testing.assert_close(actual, expected, atol=5e-5, rtol=1e-3)
+
+
+def test_the_hubs_own_repository_class(device):
+    if BACKEND:
+        pytest.skip("LayerRepository cannot ask a CUDA build of torch for a CPU build")
+    arguments = f"{REPO_ID!r}, layer_name=name, version=1, trust_remote_code=True"
+    hub = f"__import__('kernels').LayerRepository({arguments})"
+    model = swap(small_qwen3(device), lambda code: code.replace("qk.layers.Repository(name)", hub))
+    assert run_counting_our_ops(lambda: model(**prompts([3], device)))[1] == OPS_OF_A_FORWARD
+
+
+def test_torch_compile(device):
+    model, inputs = swap(small_qwen3(device)), prompts([7], device)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    expected = logits_and_gradients(model, inputs)
+    torch.testing.assert_close(
+        logits_and_gradients(compiled, inputs), expected, atol=5e-5, rtol=1e-3
+    )
+    _, ops = run_counting_our_ops(lambda: compiled(**inputs))
+    assert {name: ops[name] for name in OPS_OF_A_FORWARD} == OPS_OF_A_FORWARD
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("activations", [torch.float32, torch.bfloat16])
+def test_output_dtypes_under_autocast(device, weights, activations):
+    x = torch.randn(3, 128, device=device).to(activations)
+
+    def outputs(model):
+        layer = model.model.layers[0]
+        with torch.autocast(device, torch.bfloat16):
+            return [
+                module(x) for module in (layer.input_layernorm, layer.mlp, layer.self_attn.q_proj)
+            ]
+
+    model = small_qwen3(device, weights)
+    torch.testing.assert_close(outputs(model), outputs(swap(model)), atol=0.05, rtol=0.02)
+
+
+def test_an_mlp_still_calls_its_adapters_hooks_and_other_activations(device):
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = small_qwen3(device, num_hidden_layers=3)
+    first, second, third = (layer.mlp for layer in model.model.layers)
+    first.gate_proj.__class__ = Doubled
+    second.down_proj.register_forward_hook(lambda module, args, out: -out)
+    third.act_fn = torch.nn.GELU()
+    inputs = prompts([5], device)
+    expected = model(**inputs).logits
+    torch.testing.assert_close(swap(model)(**inputs).logits, expected, atol=5e-5, rtol=0)
+
+
+def test_generate_on_a_swapped_model(device):
+    model, inputs = swap(small_qwen3(device)), prompts([5], device)
+    assert_same_bits(
+        qk.generate(model, **inputs, max_new_tokens=6), model.generate(**inputs, max_new_tokens=6)
+    )
+
+
+def test_tensor_parallelism(tmp_path):
+    small_qwen3("cpu", attention_bias=True).save_pretrained(tmp_path)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [*torchrun, "-m", "tests.tensor_parallel", tmp_path]
+    result = subprocess.run(
+        command, cwd=ROOT, env=on_cpu, capture_output=True, text=True, timeout=300
+    )
+    assert result.stdout.count("rank passed") == 2, result.stderr
+
+
+@pytest.mark.download
+def test_real_weights():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(name),
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+    )
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = tokenizer.apply_chat_template(
+        question, add_generation_prompt=True, return_tensors="pt"
+    )
+    expected = model.generate(**inputs, max_new_tokens=8)
+    with torch.no_grad():
+        exact, theirs = model(expected).logits, model.bfloat16()(expected).logits
+        swap(
+            model,
+            lambda code: code.replace("qwen3.modeling_qwen3", "llama.modeling_llama").replace(
+                "Qwen3MLP, Qwen3RMSNorm", "LlamaMLP as Qwen3MLP, LlamaRMSNorm as Qwen3RMSNorm"
+            ),
+        )
+        ours, ops = run_counting_our_ops(lambda: model(expected).logits)
+    assert ops == {"rmsnorm_new": 61, "gemm": 151, "gemm_swiglu": 30}
+    assert (ours - exact).abs().mean() <= (theirs - exact).abs().mean()
+    assert "Paris" in tokenizer.decode(model.generate(**inputs, max_new_tokens=8)[0])
