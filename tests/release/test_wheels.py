@@ -1,0 +1,97 @@
+"""What the release command and pip make."""
+
+import json
+import re
+import shutil
+import sys
+
+import pytest
+import triton
+
+from builder.manifest import STABLE_ABI
+
+from .tools import (
+    attempt,
+    copy_checkout,
+    install_and_use,
+    library_in,
+    python,
+    run,
+    run_tests_against,
+)
+
+
+def test_the_abi(release):
+    output = run("kernel-builder", "check-abi", "--torch-stable-abi", STABLE_ABI, release)
+    for variant in release.glob("build/torch*"):
+        assert library_in(variant).name in output  # it passes a variant that has no library
+    run("kernel-builder", "check-builds", release)
+
+
+def test_the_architectures(release):
+    (variant,) = release.glob("build/*-cu130-*")
+    archs = json.loads((variant / "metadata.json").read_text())["backend"]["archs"]
+    assert set(archs) == {"8.0", "8.6", "8.9", "9.0+PTX", "9.0a", "10.0", "12.0"}
+    listing = run(
+        triton.knobs.nvidia.cuobjdump.path, "--list-elf", "--list-ptx", library_in(variant)
+    )
+    machine_code = {f"sm_{arch}.cubin" for arch in ("80", "86", "89", "90", "90a", "100", "120")}
+    assert set(re.findall(r"sm_\w+\.\w+", listing)) == machine_code | {"sm_90.ptx"}
+
+
+def test_a_second_build_in_another_folder_is_identical(release, tmp_path):
+    second = copy_checkout(tmp_path / "a" / "deeper one")
+    python("-m", "builder.release", cwd=second)
+    variants = list(release.glob("build/torch*"))
+    assert len(variants) == 2
+    for variant in variants:
+        for path in (library_in(variant), variant / "metadata.json"):
+            assert path.read_bytes() == (second / path.relative_to(release)).read_bytes(), path.name
+
+
+@pytest.mark.parametrize("target", ["cpu", "cu130"])
+def test_a_wheel(release, tmp_path, target):
+    (wheel,) = release.glob(f"dist/*+{target}-cp39-abi3-manylinux_2_28_*.whl")
+    install_and_use(wheel, tmp_path)
+
+
+def test_a_git_url_with_pips_own_build_environment(tmp_path):
+    repository = copy_checkout(tmp_path / "repository")
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "."],
+    ):
+        run("git", *command, cwd=repository)
+    install_and_use(f"git+file://{repository}", tmp_path / "site")
+
+
+def test_the_sdist_built_on_the_oldest_torch_runs_on_the_newest(release, oldest_torch, tmp_path):
+    (sdist,) = release.glob("dist/*.tar.gz")
+    install_and_use(sdist, tmp_path, "--no-build-isolation", interpreter=oldest_torch)
+    run_tests_against(tmp_path / "qwen3_kernels", "-m", "kernels_ci")
+
+
+def test_the_release_runs_on_the_oldest_torch(release, oldest_torch):
+    run_tests_against(
+        release / "build", "-k", "not statistics and not tensor_parallel", interpreter=oldest_torch
+    )
+
+
+def test_a_cuda_12_torch_without_nvcc_is_told_what_to_install(oldest_torch, tmp_path):
+    if shutil.which("nvcc"):
+        pytest.skip("an nvcc is installed")
+    configure = oldest_torch, "-m", "builder.configure", tmp_path
+    result = attempt(
+        *configure, cwd=copy_checkout(tmp_path), TORCH_CUDA_ARCH_LIST="9.0", CUDA_HOME=tmp_path
+    )
+    assert result.returncode == 1 and "Install a CUDA toolkit from 12.6" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("archs", "message"), [("Hopper", "must be like"), ("7.5", "need compute capability 8.0")]
+)
+def test_architectures_that_cannot_be_built(release, archs, message):
+    configure = sys.executable, "-m", "builder.configure", release / ".cache" / "release" / "cuda"
+    result = attempt(*configure, cwd=release, TORCH_CUDA_ARCH_LIST=archs)
+    assert result.returncode == 1 and message in result.stdout
