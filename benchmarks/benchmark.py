@@ -11,8 +11,7 @@ class Qwen3Benchmark(Benchmark):
     seed = 0
 
     def setup(self) -> None:
-        # A CUDA build of torch names that device even where there is no GPU.
-        device = self.device if torch.cuda.is_available() else "cpu"
+        device = self.device
         self.x = torch.randn(16, 2048, dtype=torch.float16, device=device)
         self.weight = torch.randn(5120, 2048, dtype=torch.float16, device=device) / 64
         self.probs = torch.randn(16, 151936, device=device).softmax(-1)

@@ -16,7 +16,8 @@ _WORK = ROOT / ".cache" / "release"
 def _compiler() -> Path:
     """conda-forge's, which links against the glibc of manylinux_2_28 on any system."""
     machine = platform.machine()
-    prefix = ROOT / ".cache" / "toolchain"
+    # Outside the checkout, because this compiler cannot link from a path with a space.
+    prefix = Path.home() / ".cache" / "qwen3-kernels" / "toolchain"
     compiler = prefix / "bin" / f"{machine}-conda-linux-gnu-g++"
     if not compiler.exists():
         if not shutil.which("micromamba"):

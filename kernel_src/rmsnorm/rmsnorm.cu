@@ -22,6 +22,10 @@ constexpr int kMaxThreads = 1024;
 constexpr int64_t kLargeBytes = 4 << 20;
 constexpr int kSmallBlock = 128, kLargeBlock = 256;
 
+// Up to this many blocks leave the GPU nearly empty, so the next kernel may start at once. With
+// more, its waiting blocks would crowd a few SMs, so it starts only when these have begun to work.
+constexpr int kFewBlocks = 16;
+
 struct Params {
   RmsNormArgs args;
   float inverse_width;
@@ -51,7 +55,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     rmsnorm_in_registers(const __grid_constant__ Params params) {
   constexpr int kLength = kVectorLength<T>;
   const RmsNormArgs& args = params.args;
-  ptx::allow_next_kernel();
+  if (gridDim.x <= kFewBlocks) ptx::allow_next_kernel();
   const int64_t row = row_of_thread();
   const int width = row < args.rows ? int(args.width) : 0;
   const auto for_each_vector = [&](auto f) {
@@ -73,6 +77,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     });
   }
   ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
 
   Vector<T> x[kVectors], residual[kVectors];
   using Weights = Vector<W, kLength>;

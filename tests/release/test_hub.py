@@ -18,6 +18,15 @@ qk = get_kernel({REPO_ID!r}, version=1, trust_remote_code=True)
 """
 
 
+# The `kernels` command takes a CUDA build of torch to mean that there is a GPU.
+KERNELS_COMMAND = """
+import runpy, shutil, torch
+if not torch.cuda.is_available():
+    torch.version.cuda = None
+runpy.run_path(shutil.which("kernels"), run_name="__main__")
+"""
+
+
 @pytest.fixture
 def hub():
     with Hub(REPO_ID) as server:
@@ -128,5 +137,6 @@ def test_no_matching_variant(hub, client):
 
 def test_kernels_benchmark(client, release):
     # For a Hub name, the command has no way to trust a publisher.
-    output = run("kernels", "benchmark", release, "--iterations", "2", "--warmup", "1", **client)
+    arguments = "benchmark", release, "--iterations", "2", "--warmup", "1"
+    output = python("-c", KERNELS_COMMAND, *arguments, **client)
     assert all(name in output for name in ("rmsnorm", "gemm", "top_50"))
