@@ -25,6 +25,9 @@ if(QK_NVCC)
   set(CMAKE_CUDA_COMPILER "${QK_NVCC}")
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   enable_language(CUDA)
+  # CMake's own guess at this folder ends at the first space in its path.
+  find_package(CUDAToolkit REQUIRED)
+  link_directories("${CUDAToolkit_LIBRARY_DIR}")
   add_compile_definitions(CUDA_KERNEL USE_CUDA ${QK_OMITTED})
 endif()
 add_compile_options(

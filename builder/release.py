@@ -35,7 +35,10 @@ def _build(folder: Path, archs: str, compiler: Path) -> None:
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_CXX_COMPILER": compiler,
         "CMAKE_CUDA_HOST_COMPILER": compiler,
-        "CMAKE_MODULE_LINKER_FLAGS": "-static-libstdc++ -static-libgcc",
+        # nvcc would hash each source's absolute path into the names in its anonymous namespaces.
+        "CMAKE_CUDA_FLAGS": "-Xcudafe=--orig_src_path_name=qk -Xcicc=--orig_src_path_name=qk",
+        # conda-forge's own specs would write the compiler's folder into the library as its RPATH.
+        "CMAKE_MODULE_LINKER_FLAGS": "-specs=builtin.specs -static-libstdc++ -static-libgcc",
         "Python_EXECUTABLE": sys.executable,
     }
     defines = [f"-D{name}={value}" for name, value in settings.items()]

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import triton
@@ -47,6 +48,13 @@ def test_a_second_build_in_another_folder_is_identical(release, tmp_path):
     for variant in variants:
         for path in (library_in(variant), variant / "metadata.json"):
             assert path.read_bytes() == (second / path.relative_to(release)).read_bytes(), path.name
+
+
+def test_no_path_of_the_build_machine_is_in_a_library(release):
+    libraries = [library_in(variant).read_bytes() for variant in release.glob("build/torch*")]
+    assert len(libraries) == 2
+    for folder in (release, Path.home() / ".cache", Path(sys.prefix) / "lib"):
+        assert not any(bytes(folder) in library for library in libraries), folder
 
 
 @pytest.mark.parametrize("target", ["cpu", "cu130"])
