@@ -17,7 +17,7 @@ constexpr double kLoneWarpgroupCycles = 40;  // between chunks, which a second o
 constexpr double kTokenRowCycles = 1.1,
                  kWeightRowCycles = 2.9;  // to reach a block from L2 or memory
 constexpr double kMissingRowCycles = 1.4;
-constexpr double kL2BytesPerCycle = 5600;
+constexpr double kL2BytesPerCycle = 4600;
 constexpr double kSharedTokenCost = 1.33;  // all clusters want the same tokens at the same time
 constexpr double kIdleCost = 0.31;  // of the memory's rate, per share of idle multiprocessors
 constexpr double kTileCycles = 230, kCyclesPerColumn = 6, kClusterCycles = 840;
