@@ -16,6 +16,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 GENERAL = _BUILD["general"]
 REPO_ID: str = GENERAL["hub"]["repo-id"]
 PACKAGE: str = GENERAL["name"].replace("-", "_")
+PACKAGE_FOLDER = ROOT / "torch-ext" / PACKAGE
 STABLE_ABI: str = _BUILD["torch"]["stable-abi"]
 
 
@@ -35,8 +36,8 @@ CUDA_SECTIONS = [
 
 
 def package_files() -> list[Path]:
-    folder = ROOT / "torch-ext" / PACKAGE
-    return sorted(path for ext in _BUILD["torch"]["pyext"] for path in folder.glob(f"*.{ext}"))
+    extensions = _BUILD["torch"]["pyext"]
+    return sorted(path for ext in extensions for path in PACKAGE_FOLDER.rglob(f"*.{ext}"))
 
 
 def build_inputs() -> list[Path]:

@@ -18,11 +18,15 @@ def lay_out(library: Path, metadata_file: Path, variant: Path) -> None:
     metadata = json.loads(metadata_file.read_text())
     shutil.rmtree(variant, ignore_errors=True)
     variant.mkdir(parents=True)
-    for path in [library, *manifest.package_files()]:
-        shutil.copyfile(path, variant / path.name)
+    shutil.copyfile(library, variant / library.name)
+    for path in manifest.package_files():
+        target = variant / path.relative_to(manifest.PACKAGE_FOLDER)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, target)
     # kernel-builder generates a module of this name, which loads the library.
     (variant / "_ops.py").write_text(f"from . import {metadata['id']}  # noqa: F401\n")
-    files = {path.name: _sha256(path) for path in sorted(variant.iterdir())}
+    paths = sorted(filter(Path.is_file, variant.rglob("*")))
+    files = {str(path.relative_to(variant)): _sha256(path) for path in paths}
     metadata["digest"] = {"algorithm": "sha256", "files": files}
     (variant / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n")
     print(f"Laid out {variant} for get_kernel")

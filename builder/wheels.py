@@ -14,11 +14,10 @@ def pack(variant: Path, folder: Path) -> None:
     *_, target, machine, _ = variant.name.split("-")
     version = f"{PROJECT['version']}+{target}"
     with tempfile.TemporaryDirectory() as tree:
-        # Only the top level: below it is a stub for old releases of `kernels`.
         package, info = Path(tree, PACKAGE), Path(tree, f"{PACKAGE}-{version}.dist-info")
-        package.mkdir()
-        for path in filter(Path.is_file, variant.iterdir()):
-            shutil.copyfile(path, package / path.name)
+        # The folder named after the package is a stub for old releases of `kernels`.
+        skipped = shutil.ignore_patterns(PACKAGE, "__pycache__")
+        shutil.copytree(variant, package, ignore=skipped, copy_function=shutil.copyfile)
         (info / "licenses").mkdir(parents=True)
         shutil.copyfile(ROOT / "LICENSE", info / "licenses" / "LICENSE")
         fields = [

@@ -35,7 +35,7 @@ AttentionShape check_heads(const Tensor& out, const Tensor& q, const Tensor& k_c
 }
 
 void check_indices(Named indices, const Tensor& q) {
-  if (real_dtype(indices) <= DType::kF64) {
+  if (!is_integer(real_dtype(indices))) {
     refuse(indices.name, " must have an integer dtype, got ", describe_dtype(indices.tensor));
   }
   check_same_device(indices, {"q", q});

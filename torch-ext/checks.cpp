@@ -83,7 +83,7 @@ DType real_dtype(Named arg) {
 
 DType float_dtype(Named arg) {
   const KnownType* known = find_type(arg.tensor);
-  if (known && known->dtype <= DType::kF32) return known->dtype;
+  if (known && is_float(known->dtype)) return known->dtype;
   refuse(arg.name, " must be float16, bfloat16 or float32, got ", describe_dtype(arg.tensor));
 }
 

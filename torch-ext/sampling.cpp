@@ -79,7 +79,7 @@ std::tuple<Tensor, Tensor> sample(const Tensor& scores, bool from_probs, bool wi
   if (!sampling::is_fraction(top_p)) refuse("top_p must be from 0 to 1, got ", top_p);
   if (!sampling::is_fraction(min_p)) refuse("min_p must be from 0 to 1, got ", min_p);
   // Floating-point seeds would silently lose the low bits that tell them apart.
-  if (real_dtype({"seeds", seeds}) <= DType::kF64) {
+  if (!is_integer(real_dtype({"seeds", seeds}))) {
     refuse("seeds must have an integer dtype, got ", describe_dtype(seeds));
   }
 

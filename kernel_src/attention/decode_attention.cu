@@ -8,9 +8,9 @@
 
 #include "attention/attention.h"
 #include "common/launch.cuh"
-#include "common/ptx_grid.cuh"
-#include "common/ptx_math.cuh"
-#include "common/ptx_mma.cuh"
+#include "common/ptx/grid.cuh"
+#include "common/ptx/math.cuh"
+#include "common/ptx/mma.cuh"
 #include "common/vector.cuh"
 #include "common/warp.cuh"
 

@@ -2,7 +2,7 @@
 // its partner in the rotation from the second. There is little data: latency bounds the speed.
 #include "attention/attention.h"
 #include "common/launch.cuh"
-#include "common/ptx_grid.cuh"
+#include "common/ptx/grid.cuh"
 #include "common/vector.cuh"
 #include "common/warp.cuh"
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "common/launch.cuh"
-#include "common/ptx_grid.cuh"
+#include "common/ptx/grid.cuh"
 
 namespace qk {
 namespace {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <stdexcept>
 
 #ifdef __CUDACC__
 #define QK_HOST_DEVICE __host__ __device__ __forceinline__
@@ -79,9 +80,14 @@ inline bool is_vector_aligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % kVectorBytes == 0;
 }
 
+constexpr bool is_half(DType dtype) { return dtype == DType::kF16 || dtype == DType::kBF16; }
+constexpr bool is_float(DType dtype) { return is_half(dtype) || dtype == DType::kF32; }
+constexpr bool is_integer(DType dtype) { return !is_float(dtype) && dtype != DType::kF64; }
+
 // Calls f with a value of the element type that `dtype`, fp16 or bf16, names.
 template <class F>
 void dispatch_half(DType dtype, F&& f) {
+  if (!is_half(dtype)) throw std::logic_error("qwen3-kernels has no kernel for this dtype");
   dtype == DType::kF16 ? f(F16{}) : f(BF16{});
 }
 

@@ -5,8 +5,8 @@
 // order at the end. The weights are read once, and that read bounds the speed. Nothing about the
 // order of the sum depends on the number of tokens.
 #include "common/launch.cuh"
-#include "common/ptx_grid.cuh"
-#include "common/ptx_mma.cuh"
+#include "common/ptx/grid.cuh"
+#include "common/ptx/mma.cuh"
 #include "common/warp.cuh"
 #include "gemm/tiles.cuh"
 

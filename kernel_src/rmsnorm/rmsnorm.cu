@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "common/launch.cuh"
-#include "common/ptx_grid.cuh"
+#include "common/ptx/grid.cuh"
 #include "common/vector.cuh"
 #include "common/warp.cuh"
 #include "rmsnorm/rmsnorm.h"

@@ -7,7 +7,7 @@
 #include "sampling/order.h"
 
 #ifdef __CUDACC__
-#include "common/ptx_math.cuh"
+#include "common/ptx/math.cuh"
 #endif
 
 namespace qk::sampling {

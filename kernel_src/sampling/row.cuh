@@ -5,7 +5,7 @@
 // only the groups that can hold what they are looking for.
 #pragma once
 
-#include "common/ptx_math.cuh"
+#include "common/ptx/math.cuh"
 #include "common/vector.cuh"
 #include "sampling/order.h"
 #include "sampling/team.cuh"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/gpu.h"
-#include "common/ptx_grid.cuh"
+#include "common/ptx/grid.cuh"
 #include "common/warp.cuh"
 
 namespace qk::sampling {

@@ -1,12 +1,12 @@
 """RMSNorm, GEMM, sampling and decoding kernels for Qwen3, with the same bits at any batch size."""
 
 from . import layers
-from ._attention import decode_attention, qk_norm_rope
-from ._gemm import gemm, gemm_add, gemm_qkv, gemm_swiglu
-from ._generate import generate
-from ._native import ops
-from ._rmsnorm import add_rmsnorm, rmsnorm
-from ._sampling import sample, top_k_sampling_from_probs
+from ._functional.attention import decode_attention, qk_norm_rope
+from ._functional.gemm import gemm, gemm_add, gemm_qkv, gemm_swiglu
+from ._functional.native import ops
+from ._functional.rmsnorm import add_rmsnorm, rmsnorm
+from ._functional.sampling import sample, top_k_sampling_from_probs
+from ._transformers.generate import generate
 
 __all__ = [
     "add_rmsnorm",

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ._gemm import gemm, gemm_swiglu
-from ._modules import SILU_CLASSES, alteration, is_plain
-from ._rmsnorm import rmsnorm
+from ._functional.gemm import gemm, gemm_swiglu
+from ._functional.rmsnorm import rmsnorm
+from ._transformers.modules import SILU_CLASSES, alteration, is_plain
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._native import kernel_or_torch, needs_grad, prepare_out
+from .native import kernel_or_torch, needs_grad, prepare_out
 
 
 def gemm(

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _generate_checks as checks
-from ._decoder import Decoder
-from ._graph import capture
-from ._sequences import Sequences
+from .._engine.decoder import Decoder
+from .._engine.graph import capture
+from . import checks
+from .sequences import Sequences
 
 
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 # The library's name is also the namespace of its operations.
 _NAMESPACE = next(
     module.name
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)])
+    for module in pkgutil.iter_modules([str(Path(__file__).parent.parent)])
     if module.name.startswith("_qwen3_kernels_")
 )
 ops: Any = getattr(torch.ops, _NAMESPACE)
@@ -20,7 +20,7 @@ ops: Any = getattr(torch.ops, _NAMESPACE)
 # would abort the process, so the second copy uses the first one's.
 _IS_FIRST_COPY = not hasattr(ops, "rmsnorm")
 if _IS_FIRST_COPY:
-    from . import _ops  # type: ignore[attr-defined]  # noqa: F401
+    from .. import _ops  # type: ignore[attr-defined]  # noqa: F401
 
 
 def shapes_of(name: str) -> Callable[[_F], _F]:

@@ -5,9 +5,9 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from ._attention import decode_attention, qk_norm_rope
-from ._gemm import gemm, gemm_add, gemm_qkv, gemm_swiglu
-from ._rmsnorm import rmsnorm
+from .._functional.attention import decode_attention, qk_norm_rope
+from .._functional.gemm import gemm, gemm_add, gemm_qkv, gemm_swiglu
+from .._functional.rmsnorm import rmsnorm
 
 # The cache grows by an eighth, or by this many tokens if that is more. Each growth costs a new CUDA
 # graph, while room for a whole generous max_new_tokens could cost gigabytes.

@@ -6,7 +6,7 @@ from typing import Any, Optional, Union
 import torch
 from torch import Tensor
 
-from ._native import ops, shapes_of
+from .native import ops, shapes_of
 
 PerRow = Union[float, Tensor]
 

@@ -5,7 +5,7 @@ from typing import Optional
 import torch
 from torch import Tensor
 
-from ._native import kernel_or_torch, needs_grad
+from .native import kernel_or_torch, needs_grad
 
 
 def qk_norm_rope(

@@ -2,8 +2,8 @@
 // from where the copy engine stores them while the next tile starts.
 #pragma once
 
-#include "common/ptx_wgmma.cuh"
-#include "gemm/sm90_pipeline.cuh"
+#include "common/ptx/wgmma.cuh"
+#include "gemm/sm90/pipeline.cuh"
 
 namespace qk::sm90 {
 

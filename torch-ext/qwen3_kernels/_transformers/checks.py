@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from ._modules import SILU_CLASSES, alteration, is_plain, is_transformers
+from .modules import SILU_CLASSES, alteration, is_plain, is_transformers
 
 _QWEN3_PARTS = ("Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
 _MODEL_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep")

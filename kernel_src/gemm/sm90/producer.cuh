@@ -1,7 +1,7 @@
 // The warps that fill the stages of Hopper's GEMM, one for each operand.
 #pragma once
 
-#include "gemm/sm90_pipeline.cuh"
+#include "gemm/sm90/pipeline.cuh"
 
 namespace qk::sm90 {
 

@@ -1,10 +1,10 @@
 // What the threads of Hopper's GEMM agree on: the order of the tiles, and the ring of stages.
 #pragma once
 
-#include "common/ptx_grid.cuh"
-#include "common/ptx_tma.cuh"
+#include "common/ptx/grid.cuh"
+#include "common/ptx/tma.cuh"
 #include "common/warp.cuh"
-#include "gemm/sm90_plan.h"
+#include "gemm/sm90/plan.h"
 #include "gemm/tiles.cuh"
 
 namespace qk::sm90 {

@@ -6,8 +6,8 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from ._modules import is_transformers
-from ._sampling import draw_seeds, sample
+from .._functional.sampling import draw_seeds, sample
+from .modules import is_transformers
 
 # In the order in which `sample` applies them, each with its attribute, which is also the keyword.
 _WARPERS = {

@@ -2,8 +2,8 @@
 // stores.
 #pragma once
 
-#include "common/ptx_wgmma.cuh"
-#include "gemm/sm90_staging.cuh"
+#include "common/ptx/wgmma.cuh"
+#include "gemm/sm90/staging.cuh"
 
 namespace qk::sm90 {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <map>
 
-#include "gemm/sm90_plan.h"
+#include "gemm/sm90/plan.h"
 
 namespace qk::sm90 {
 namespace {

@@ -5,7 +5,7 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from ._native import needs_grad, ops, prepare_out, shapes_of
+from .native import needs_grad, ops, prepare_out, shapes_of
 
 _into = ops.rmsnorm.default
 _new = ops.rmsnorm_new.default

@@ -2,7 +2,7 @@
 //
 // Blocks are persistent. In each, two warps feed a ring of shared-memory stages through the copy
 // engine, and up to three warpgroups multiply. Few tokens are bound by the read of the weights,
-// many by the tensor cores, and those between by the traffic from L2; sm90_tiling.cpp weighs the
+// many by the tensor cores, and those between by the traffic from L2; tiling.cpp weighs the
 // three.
 //
 // Every element is one accumulator that takes K in order, 16 at a time, whatever the tile. That is
@@ -14,8 +14,8 @@
 #include <string>
 
 #include "common/launch.cuh"
-#include "gemm/sm90_consumer.cuh"
-#include "gemm/sm90_producer.cuh"
+#include "gemm/sm90/consumer.cuh"
+#include "gemm/sm90/producer.cuh"
 
 namespace qk {
 namespace sm90 {

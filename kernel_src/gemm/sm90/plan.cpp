@@ -1,5 +1,5 @@
 // Completes a tiling: lays out shared memory, and orders the tiles.
-#include "gemm/sm90_plan.h"
+#include "gemm/sm90/plan.h"
 
 #include <algorithm>
 

@@ -1,0 +1,1 @@
+"""Runs a model from its weights. Knows nothing of transformers."""

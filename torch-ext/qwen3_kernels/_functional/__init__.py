@@ -1,0 +1,1 @@
+"""The operations: thin and typed."""
