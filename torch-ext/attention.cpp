@@ -69,8 +69,6 @@ Heads heads_of(Tensor& tensor) {
   return {tensor.data_ptr(), stride(0), stride(1), stride(2)};
 }
 
-}  // namespace
-
 bool qk_norm_rope(Tensor out, const Tensor& q, const Tensor& k, const Tensor& v,
                   const Tensor& q_weight, const Tensor& k_weight, const Tensor& cos,
                   const Tensor& sin, Tensor k_cache, Tensor v_cache, const Tensor& slots,
@@ -137,6 +135,20 @@ bool decode_attention(Tensor out, const Tensor& q, const Tensor& k_cache, const 
                           stream);
   });
   return true;
+}
+
+}  // namespace
+
+Operations attention_operations() {
+  return {
+      {"qk_norm_rope(Tensor(a!) out, Tensor q, Tensor k, Tensor v, Tensor q_weight, Tensor "
+       "k_weight, Tensor cos, Tensor sin, Tensor(b!) k_cache, Tensor(c!) v_cache, Tensor slots, "
+       "float eps) -> bool",
+       TORCH_BOX(&qk_norm_rope)},
+      {"decode_attention(Tensor(a!) out, Tensor q, Tensor k_cache, Tensor v_cache, Tensor ends, "
+       "Tensor? starts, float? scale) -> bool",
+       TORCH_BOX(&decode_attention)},
+  };
 }
 
 }  // namespace qk::binding

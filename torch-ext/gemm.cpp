@@ -106,8 +106,6 @@ bool run(Tensor& out, Tensor a, std::initializer_list<Named> weights, bool gated
   return served;
 }
 
-}  // namespace
-
 bool gemm(Tensor out, const Tensor& a, const Tensor& b, const MaybeTensor& bias,
           const MaybeTensor& residual) {
   return run(out, a, {{"b", b}}, false, bias, residual);
@@ -122,6 +120,20 @@ bool gemm_qkv(Tensor out, const Tensor& a, const Tensor& q_weight, const Tensor&
 bool gemm_swiglu(Tensor out, const Tensor& a, const Tensor& gate_weight, const Tensor& up_weight) {
   return run(out, a, {{"gate_weight", gate_weight}, {"up_weight", up_weight}}, true, std::nullopt,
              std::nullopt);
+}
+
+}  // namespace
+
+Operations gemm_operations() {
+  return {
+      {"gemm(Tensor(a!) out, Tensor a, Tensor b, Tensor? bias, Tensor? residual) -> bool",
+       TORCH_BOX(&gemm)},
+      {"gemm_qkv(Tensor(a!) out, Tensor a, Tensor q_weight, Tensor k_weight, Tensor v_weight, "
+       "Tensor? bias) -> bool",
+       TORCH_BOX(&gemm_qkv)},
+      {"gemm_swiglu(Tensor(a!) out, Tensor a, Tensor gate_weight, Tensor up_weight) -> bool",
+       TORCH_BOX(&gemm_swiglu)},
+  };
 }
 
 }  // namespace qk::binding

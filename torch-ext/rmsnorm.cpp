@@ -34,8 +34,6 @@ void run(RmsNormArgs& args, Tensor& out, Tensor x, Tensor weight) {
   if (!in_place) torch::stable::copy_(out, target);
 }
 
-}  // namespace
-
 void rmsnorm(Tensor out, const Tensor& x, const Tensor& weight, double eps) {
   RmsNormArgs args = check(x, weight, eps);
   check_like({"out", out}, {"x", x});
@@ -64,6 +62,18 @@ std::tuple<Tensor, Tensor> add_rmsnorm(const Tensor& x, const Tensor& residual,
   args.summed = *rows_in_place(summed);
   run(args, out, x, weight);
   return {out, summed};
+}
+
+}  // namespace
+
+Operations rmsnorm_operations() {
+  return {
+      {"rmsnorm(Tensor(a!) out, Tensor input, Tensor weight, float eps) -> ()",
+       TORCH_BOX(&rmsnorm)},
+      {"rmsnorm_new(Tensor x, Tensor weight, float eps) -> Tensor", TORCH_BOX(&rmsnorm_new)},
+      {"add_rmsnorm(Tensor x, Tensor residual, Tensor weight, float eps) -> (Tensor, Tensor)",
+       TORCH_BOX(&add_rmsnorm)},
+  };
 }
 
 }  // namespace qk::binding

@@ -51,8 +51,7 @@ class Parameters {
   std::vector<Tensor> kept_;
 };
 
-}  // namespace
-
+// Each parameter comes as a tensor with a value for each row, or else as a number.
 std::tuple<Tensor, Tensor> sample(const Tensor& scores, bool from_probs, bool with_logprobs,
                                   const Tensor& seeds, const MaybeTensor& offsets, int64_t offset,
                                   const MaybeTensor& temperatures, double temperature,
@@ -107,6 +106,17 @@ std::tuple<Tensor, Tensor> sample(const Tensor& scores, bool from_probs, bool wi
            [&](int64_t first, int64_t end) { sample_cpu(args, first, end); });
   }
   return {ids, logprobs};
+}
+
+}  // namespace
+
+Operations sampling_operations() {
+  return {
+      {"sample(Tensor scores, bool from_probs, bool with_logprobs, Tensor seeds, Tensor? offsets, "
+       "SymInt offset, Tensor? temperatures, float temperature, Tensor? top_ks, SymInt top_k, "
+       "Tensor? top_ps, float top_p, Tensor? min_ps, float min_p) -> (Tensor, Tensor)",
+       TORCH_BOX(&sample)},
+  };
 }
 
 }  // namespace qk::binding

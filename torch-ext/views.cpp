@@ -39,4 +39,10 @@ int64_t count_rows(const Tensor& tensor) {
   return rows;
 }
 
+void on_cpu(int64_t count, int64_t cost, const std::function<void(int64_t, int64_t)>& work) {
+  constexpr int64_t kElementsPerThread = 1 << 15;
+  const int64_t grain = ceil_div(kElementsPerThread, cost);
+  count <= grain ? work(0, count) : torch::stable::parallel_for(0, count, grain, work);
+}
+
 }  // namespace qk::binding

@@ -7,6 +7,7 @@
 #include "checks.h"
 #include "common/gpu.h"
 #include "common/rows.h"
+#include "common/threads.h"
 
 namespace qk::binding {
 
@@ -23,13 +24,8 @@ Rows rows_to_read(Tensor& tensor);
 
 int64_t count_rows(const Tensor& tensor);
 
-// Calls f(first_row, end_row) on torch's threads, giving each enough work to be worth waking it.
-template <class F>
-void on_cpu(int64_t rows, int64_t width, const F& f) {
-  constexpr int64_t kElementsPerTask = 1 << 15;
-  const int64_t grain = ceil_div(kElementsPerTask, width);
-  rows <= grain ? f(0, rows) : torch::stable::parallel_for(0, rows, grain, f);
-}
+// The ParallelFor of torch's threads. It gives each enough work to be worth waking it.
+void on_cpu(int64_t count, int64_t cost, const std::function<void(int64_t, int64_t)>& work);
 
 // Calls f(stream) with the tensor's device current. A CPU-only build never instantiates f.
 template <class F>

@@ -8,6 +8,13 @@ namespace qk {
 constexpr int kMaxCluster = 8;  // the largest that every GPU with clusters runs
 constexpr int kMaxGpus = 128;   // a device index in torch is a signed byte
 
+// A pip build for other GPUs leaves out the section of build.toml that holds Hopper's kernels.
+#ifdef QK_WITHOUT_SM90
+constexpr bool kHasHopperKernels = false;
+#else
+constexpr bool kHasHopperKernels = true;
+#endif
+
 struct Gpu {
   int index;
   int capability;       // of the card: 90 is Hopper
@@ -18,6 +25,10 @@ struct Gpu {
   bool dependent_launch;
   // How many clusters of each size run at once with a multiprocessor to each block.
   int resident_clusters[kMaxCluster + 1];
+
+  bool runs_hopper_kernels() const {
+    return kHasHopperKernels && capability == 90 && code_capability == 90;
+  }
 };
 
 // The current device, whose index this is. Throws if the build has no code for it.

@@ -37,8 +37,9 @@ int count_resident_clusters(const Gpu& gpu, int size) {
   const cudaLaunchConfig_t config{dim3(size), dim3(1),  size_t(gpu.shared_bytes_per_block),
                                   nullptr,    &cluster, 1};
   int clusters = 0;
-  check_cuda(cudaOccupancyMaxActiveClusters(&clusters, probe, &config), "counting clusters");
-  return clusters;
+  if (cudaOccupancyMaxActiveClusters(&clusters, probe, &config) == cudaSuccess) return clusters;
+  cudaGetLastError();  // a small GPU or a MIG slice may answer so for a size that it cannot run
+  return 0;
 }
 
 Gpu describe(int index) {

@@ -100,26 +100,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   }
 }
 
-// A pip build for other GPUs leaves out the section of build.toml that holds Hopper's kernel.
-#ifdef QK_WITHOUT_GEMM_SM90
-constexpr bool kHasHopperKernel = false;
-#else
-constexpr bool kHasHopperKernel = true;
-#endif
-
-bool runs_hopper_kernel(const Gpu& gpu) {
-  return kHasHopperKernel && gpu.capability == 90 && gpu.code_capability == 90;
-}
-
 }  // namespace
 
 bool gemm_cuda_serves(const Gpu& gpu, int64_t m) {
-  return runs_hopper_kernel(gpu) || m <= kMaxTokens;
+  return gpu.runs_hopper_kernels() || m <= kMaxTokens;
 }
 
 void gemm_cuda(const GemmArgs& args, const Stream& stream) {
-  if constexpr (kHasHopperKernel) {
-    if (runs_hopper_kernel(stream.gpu)) return gemm_sm90(args, stream);
+  if constexpr (kHasHopperKernels) {
+    if (stream.gpu.runs_hopper_kernels()) return gemm_sm90(args, stream);
   }
   const LaunchShape shape{count_weight_tiles(args, kTileRows), kWarps * kWarpSize};
   dispatch_half(args.dtype, [&](auto type) {

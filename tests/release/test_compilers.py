@@ -17,7 +17,7 @@ def test_cuda_12_6(tmp_path):
     packages = "cuda-version=12.6", "cuda-nvcc", "cuda-cudart-dev", "cuda-cccl", "gxx_linux-64=13"
     run("micromamba", "create", "-y", "-p", toolkit, "-c", "conda-forge", *packages)
     variables = {"CUDACXX": toolkit / "bin" / "nvcc", "TORCH_CUDA_ARCH_LIST": "8.0;9.0"}
-    objects = compile_targets(tmp_path / "build", ["portable", "gemm_sm90"], **variables)
+    objects = compile_targets(tmp_path / "build", ["portable", "sm90"], **variables)
     assert {path.stem for path in objects} >= {
         path.name for path in ROOT.glob("kernel_src/**/*.cu")
     }

@@ -4,13 +4,9 @@
 
 #include <cuda.h>
 
-#include "common/types.h"
+#include "common/ptx/copy.cuh"
 
 namespace qk::ptx {
-
-QK_DEVICE uint32_t shared_address(const void* pointer) {
-  return uint32_t(__cvta_generic_to_shared(pointer));
-}
 
 // True in one lane of a converged warp. The compiler then knows that the branch has one thread.
 QK_DEVICE bool elect_one() {

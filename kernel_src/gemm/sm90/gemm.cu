@@ -7,13 +7,10 @@
 //
 // Every element is one accumulator that takes K in order, 16 at a time, whatever the tile. That is
 // what makes a row's bits independent of its batch.
-#include <cudaTypedefs.h>
-
 #include <algorithm>
-#include <stdexcept>
-#include <string>
 
 #include "common/launch.cuh"
+#include "common/tensor_map.cuh"
 #include "gemm/sm90/consumer.cuh"
 #include "gemm/sm90/producer.cuh"
 
@@ -48,36 +45,16 @@ __global__ void __launch_bounds__(kMaxThreads<kWidth, kForm>, 1)
   }
 }
 
-// From the runtime, because kernel-builder does not link the driver's library.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                              cudaEnableDefault),
-             "looking up cuTensorMapEncodeTiled");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
 // Loads past an edge of the matrix bring zeros, and stores there are dropped. A box of several
 // chunks sees the columns as [chunks, kChunk], so that it lands one chunk after another.
 CUtensorMap tensor_map(const Matrix& matrix, int columns, int box_columns, int box_rows,
                        int box_chunks, bool swizzled) {
-  static const auto encode = find_encoder();
   const int inner = box_chunks > 1 ? kChunk : columns;
   const cuuint64_t sizes[] = {cuuint64_t(inner), cuuint64_t(matrix.rows),
                               cuuint64_t(columns / inner)};
   const cuuint64_t strides[] = {cuuint64_t(matrix.stride * 2), kChunkBytes};
   const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(box_rows), cuuint32_t(box_chunks)};
-  const cuuint32_t steps[] = {1, 1, 1};
-  CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrix.data, sizes, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE,
-             swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
-  }
-  return map;
+  return encode_tensor_map(matrix.data, 3, sizes, strides, box, swizzled);
 }
 
 template <class T, Form kForm, int... kWidths>

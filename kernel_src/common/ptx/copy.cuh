@@ -1,0 +1,44 @@
+// Asynchronous copies into shared memory, and loads from there into mma's operands. Places in
+// shared memory are 32-bit addresses.
+#pragma once
+
+#include "common/types.h"
+
+namespace qk::ptx {
+
+QK_DEVICE uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// Copies one vector. If it does not exist, writes zeros and reads nothing.
+QK_DEVICE void copy_async(uint32_t target, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(exists ? kVectorBytes : 0)
+               : "memory");
+}
+
+QK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once at most this many of the thread's committed groups are under way.
+template <int kPending>
+QK_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Both load four 8x8 blocks of 16-bit values. Lanes 8i to 8i + 7 give the addresses of block i's
+// rows, and blocks[i] gets columns 2c and 2c + 1 of row g (see ptx::mma), or of the transpose.
+QK_DEVICE void load_blocks(uint32_t (&blocks)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
+               : "r"(address)
+               : "memory");
+}
+
+QK_DEVICE void load_blocks_transposed(uint32_t (&blocks)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
+               : "r"(address)
+               : "memory");
+}
+
+}  // namespace qk::ptx
