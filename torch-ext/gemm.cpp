@@ -1,5 +1,6 @@
 #include "gemm/gemm.h"
 
+#include "gemm/cpu/gemm.h"
 #include "views.h"
 
 namespace qk::binding {
@@ -16,8 +17,16 @@ std::optional<Matrix> matrix_in_place(const Tensor& tensor) {
   return Matrix{rows->data, rows->sizes[0], rows->sizes[0] > 1 ? rows->strides[0] : width};
 }
 
+// Where a tensor is no matrix, first replaces it by a copy.
+Matrix matrix_to_read(Tensor& tensor) {
+  if (!matrix_in_place(tensor)) tensor = torch::stable::contiguous(tensor);
+  return *matrix_in_place(tensor);
+}
+
 // Where the kernels cannot address an operand, first replaces it by a copy padded to k columns.
 Matrix operand(Tensor& tensor, int64_t k) {
+  if (!tensor.is_cuda())
+    return tensor.numel() ? matrix_to_read(tensor) : Matrix{nullptr, count_rows(tensor)};
   const int64_t width = tensor.sizes().back();
   const std::optional<Matrix> matrix = matrix_in_place(tensor);
   if (matrix && width == k && is_vector_aligned(matrix->data) && matrix->stride >= k &&
@@ -54,7 +63,7 @@ GemmArgs check(const Tensor& out, const Tensor& a, std::initializer_list<Named> 
   check_at_most("N", n, kMaxExtent);
   check_at_most("K", k, kMaxExtent);
   args.m = int(m), args.n = int(n);
-  args.k = int(round_up(std::max<int64_t>(k, 1), kGemmAlignment));
+  args.k = int(a.is_cuda() ? round_up(std::max<int64_t>(k, 1), kGemmAlignment) : k);
   shape.back() = n;
   if (gated) check_like({"out", out}, {"a", a});
   args.fp32_out = check_like_or_fp32({"out", out}, {"a", a});
@@ -78,11 +87,7 @@ bool run(Tensor& out, Tensor a, std::initializer_list<Named> weights, bool gated
          MaybeTensor residual) {
   GemmArgs args = check(out, a, weights, gated, bias, residual);
   if (args.m == 0 || args.n == 0) return true;
-  if (!a.is_cuda() || args.dtype == DType::kF32) return false;
-  bool served = false;
-  on_gpu(a, [&](const auto& stream) {
-    served = gemm_cuda_serves(stream.gpu, args.m);
-    if (!served) return;
+  const auto run_with = [&](const auto& kernel) {
     args.a = operand(a, args.k);
     MaybeTensor b[kMaxWeights];
     int count = 0;
@@ -93,15 +98,22 @@ bool run(Tensor& out, Tensor a, std::initializer_list<Named> weights, bool gated
       ++count;
     }
     if (bias) args.bias = rows_to_read(*bias).data;
-    if (residual) {
-      if (!matrix_in_place(*residual)) residual = torch::stable::contiguous(*residual);
-      args.residual = *matrix_in_place(*residual);
-    }
+    if (residual) args.residual = matrix_to_read(*residual);
     const std::optional<Matrix> in_place = matrix_in_place(out);
     const Tensor target = in_place ? out : allocate(out, out.sizes());
     args.out = in_place ? *in_place : *matrix_in_place(target);
-    gemm_cuda(args, stream);
+    kernel();
     if (!in_place) torch::stable::copy_(out, target);
+  };
+  if (!a.is_cuda()) {
+    run_with([&] { gemm_cpu(args, on_cpu); });
+    return true;
+  }
+  if (args.dtype == DType::kF32) return false;
+  bool served = false;
+  on_gpu(a, [&](const auto& stream) {
+    served = gemm_cuda_serves(stream.gpu, args.m);
+    if (served) run_with([&] { gemm_cuda(args, stream); });
   });
   return served;
 }
