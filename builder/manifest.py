@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 _BUILD = tomllib.loads((ROOT / "build.toml").read_text(encoding="utf-8"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 GENERAL = _BUILD["general"]
+KERNELS = _BUILD["kernel"]
 REPO_ID: str = GENERAL["hub"]["repo-id"]
 PACKAGE: str = GENERAL["name"].replace("-", "_")
 PACKAGE_FOLDER = ROOT / "torch-ext" / PACKAGE
@@ -31,7 +32,8 @@ class Section:
 BINDING = Section("binding", _BUILD["torch"]["src"], _BUILD["torch"]["include"], [])
 CUDA_SECTIONS = [
     Section(name, table["src"], table["include"], table["cuda-capabilities"])
-    for name, table in _BUILD["kernel"].items()
+    for name, table in KERNELS.items()
+    if table["backend"] == "cuda"
 ]
 
 
@@ -42,5 +44,7 @@ def package_files() -> list[Path]:
 
 def build_inputs() -> list[Path]:
     """Every file that goes into a build. Nix sees these, and the tests."""
-    listed = [ROOT / name for section in (BINDING, *CUDA_SECTIONS) for name in section.sources]
+    listed = [
+        ROOT / name for table in (_BUILD["torch"], *KERNELS.values()) for name in table["src"]
+    ]
     return [ROOT / "build.toml", *listed, *package_files()]
