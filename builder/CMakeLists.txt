@@ -51,11 +51,14 @@ add_library(library MODULE)
 set_target_properties(library PROPERTIES PREFIX "" OUTPUT_NAME ${QK_NAME} SUFFIX .abi3.so)
 target_link_directories(library PRIVATE "${QK_TORCH}/lib")
 target_link_libraries(library PRIVATE ${QK_SECTIONS} -Wl,--push-state,--no-as-needed torch torch_cpu -Wl,--pop-state)
-target_link_options(library PRIVATE -s -Wl,--exclude-libs,ALL)
+# Not stripped further: `kernel-builder check-abi` reads the symbol table, and passes a library that
+# has none. The local symbols must go, as some hold the names of nvcc's temporary files.
+target_link_options(library PRIVATE -Wl,--discard-all,--strip-debug -Wl,--exclude-libs,ALL)
 
 add_custom_target(variant ALL
   COMMAND "${Python_EXECUTABLE}" -m builder.variant "$<TARGET_FILE:library>"
           "${CMAKE_BINARY_DIR}/metadata.json" "${QK_VARIANTS}/${QK_VARIANT}"
   WORKING_DIRECTORY "${ROOT}"
   VERBATIM)
-install(DIRECTORY "${QK_VARIANTS}/${QK_VARIANT}/" DESTINATION ${QK_PACKAGE})
+install(DIRECTORY "${QK_VARIANTS}/${QK_VARIANT}/" DESTINATION ${QK_PACKAGE}
+  PATTERN ${QK_PACKAGE} EXCLUDE)  # the alias, which only the Hub needs

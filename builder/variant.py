@@ -9,6 +9,15 @@ from pathlib import Path
 
 from . import manifest
 
+# The Hub requires a folder with the package's name that exports what the variant does.
+_ALIAS = """from pathlib import Path
+
+__path__ = [str(Path(__file__).parent.parent)]
+
+from .__init__ import *
+from .__init__ import __all__, __doc__
+"""
+
 
 def _sha256(path: Path) -> str:
     return base64.b64encode(hashlib.sha256(path.read_bytes()).digest()).decode()
@@ -25,6 +34,8 @@ def lay_out(library: Path, metadata_file: Path, variant: Path) -> None:
         shutil.copyfile(path, target)
     # kernel-builder generates a module of this name, which loads the library.
     (variant / "_ops.py").write_text(f"from . import {metadata['id']}  # noqa: F401\n")
+    (variant / manifest.PACKAGE).mkdir()
+    (variant / manifest.PACKAGE / "__init__.py").write_text(_ALIAS)
     paths = sorted(filter(Path.is_file, variant.rglob("*")))
     files = {str(path.relative_to(variant)): _sha256(path) for path in paths}
     metadata["digest"] = {"algorithm": "sha256", "files": files}

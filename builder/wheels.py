@@ -15,7 +15,7 @@ def pack(variant: Path, folder: Path) -> None:
     version = f"{PROJECT['version']}+{target}"
     with tempfile.TemporaryDirectory() as tree:
         package, info = Path(tree, PACKAGE), Path(tree, f"{PACKAGE}-{version}.dist-info")
-        # The folder named after the package is a stub for old releases of `kernels`.
+        # The folder named after the package is an alias, which only the Hub needs.
         skipped = shutil.ignore_patterns(PACKAGE, "__pycache__")
         shutil.copytree(variant, package, ignore=skipped, copy_function=shutil.copyfile)
         (info / "licenses").mkdir(parents=True)
