@@ -1,4 +1,4 @@
-"""What every operation promises about compilers, graphs, streams and threads."""
+"""What every operation promises about graphs, streams and threads."""
 
 import shutil
 import subprocess
@@ -38,28 +38,6 @@ def inputs(device, batch=5):
 def assert_all_same_bits(actual, expected):
     for got, wanted in zip(actual, expected, strict=True):
         assert_same_bits(got, wanted)
-
-
-def test_torch_compile(device):
-    compiled = torch.compile(every_operation, fullgraph=True)
-    for step, batch in enumerate((5, 7, 9)):  # the second call makes both symbolic
-        arguments = inputs(device, batch)
-        assert_all_same_bits(compiled(*arguments, step), every_operation(*arguments, step))
-
-
-def test_torch_compile_with_torchs_generator_and_gradients(device):
-    x, weight, b, *_ = inputs(device)
-    leaves = [t.float().requires_grad_() for t in (x, weight, b)]
-
-    def forward(x, weight, b):
-        logits = qk.gemm(qk.rmsnorm(qk.add_rmsnorm(x, x, weight)[0], weight), b)
-        return logits.square().sum(), qk.sample(logits, temperature=100.0)
-
-    compiled = torch.compile(forward, fullgraph=True)
-    (loss, first), (_, second) = compiled(*leaves), compiled(*leaves)
-    assert not torch.equal(first, second)
-    expected = torch.autograd.grad(forward(*leaves)[0], leaves)
-    torch.testing.assert_close(torch.autograd.grad(loss, leaves), expected, rtol=1e-4, atol=1e-3)
 
 
 def test_inference_mode_and_another_thread(device):

@@ -5,7 +5,7 @@ from typing import Optional
 import torch
 from torch import Tensor
 
-from .native import kernel_or_torch, needs_grad
+from .native import kernel_or_torch, ops, refuse_grad
 
 
 def qk_norm_rope(
@@ -27,7 +27,7 @@ def qk_norm_rope(
     caches `[batch, kv_heads, capacity, head_dim]`. Sequence `b` is stored at `slots[b]`; if that
     is outside the cache, nothing is stored and its `q` is NaN.
     """
-    _refuse_grad("qk_norm_rope", q, k, v, q_weight, k_weight, cos, sin, k_cache, v_cache)
+    refuse_grad("qk_norm_rope", q, k, v, q_weight, k_weight, cos, sin, k_cache, v_cache)
     out = q.new_empty(q.shape)
     _rotate_into(out, q, k, v, q_weight, k_weight, cos, sin, k_cache, v_cache, slots, eps)
     return out
@@ -46,22 +46,13 @@ def decode_attention(
     Shapes are as in `qk_norm_rope`. `starts` defaults to 0 and `scale` to `head_dim ** -0.5`. A
     sequence whose range is empty or leaves the cache gets NaN.
     """
-    _refuse_grad("decode_attention", q, k_cache, v_cache)
+    refuse_grad("decode_attention", q, k_cache, v_cache)
     out = q.new_empty(q.shape)
     _attend_into(out, q, k_cache, v_cache, ends, starts, scale)
     return out
 
 
-def _refuse_grad(name: str, *tensors: Tensor) -> None:
-    if needs_grad(*tensors):
-        raise RuntimeError(
-            f"{name} has no gradient, and got a tensor that requires one: "
-            "call it under torch.no_grad()"
-        )
-
-
-@kernel_or_torch("qk_norm_rope", writes=("out", "k_cache", "v_cache"))
-def _rotate_into(
+def _rotate(
     out: Tensor,
     q: Tensor,
     k: Tensor,
@@ -75,6 +66,10 @@ def _rotate_into(
     slots: Tensor,
     eps: float,
 ) -> None:
+    weights, caches = (q_weight, k_weight), (k_cache, v_cache)
+    if ops.qk_norm_rope(out, q, k, v, *weights, cos, sin, *caches, slots, eps):
+        return
+
     def rotated(x: Tensor, weight: Tensor) -> Tensor:
         x = x.float().contiguous()
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
@@ -90,8 +85,7 @@ def _rotate_into(
     v_cache[place] = v.where(inside, v_cache[place])
 
 
-@kernel_or_torch("decode_attention")
-def _attend_into(
+def _attend(
     out: Tensor,
     q: Tensor,
     k_cache: Tensor,
@@ -100,6 +94,8 @@ def _attend_into(
     starts: Optional[Tensor],
     scale: Optional[float],
 ) -> None:
+    if ops.decode_attention(out, q, k_cache, v_cache, ends, starts, scale):
+        return
     _, kv_heads, capacity, head_dim = k_cache.shape
     ends = ends.long()
     starts = torch.zeros_like(ends) if starts is None else starts.long()
@@ -114,6 +110,11 @@ def _attend_into(
             slots = torch.arange(int(starts[b]), int(ends[b])) if inside[b] else ends.new_zeros(1)
             used = torch.ones_like(slots, dtype=torch.bool)
         keys, values = (cache[b].index_select(1, slots).float() for cache in (k_cache, v_cache))
-        weights = (query @ keys.mT).where(used, -torch.inf).softmax(-1)
-        attended = weights @ values.where(used[:, None], 0)
+        with torch.autocast(q.device.type, enabled=False):
+            weights = (query @ keys.mT).where(used, -torch.inf).softmax(-1)
+            attended = weights @ values.where(used[:, None], 0)
         out[b] = attended.flatten(0, 1).where(inside[b], torch.nan)
+
+
+_rotate_into = kernel_or_torch("qk_norm_rope", _rotate)
+_attend_into = kernel_or_torch("decode_attention", _attend)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .native import kernel_or_torch, needs_grad, prepare_out
+from .native import check_out, distinct, kernel_or_torch, needs_grad, ops
 
 
 def gemm(
@@ -29,7 +29,7 @@ def gemm(
         return _product(a, b, bias, None, dtype)
     if out.dtype != dtype:
         raise RuntimeError(f"out must be {dtype} (see out_dtype), got {out.dtype}")
-    prepare_out(out, a, b, bias)
+    check_out(out, a, b, bias)
     _gemm_into(out, a, b, bias, None)
     return out
 
@@ -62,7 +62,7 @@ def gemm_swiglu(a: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
     """Returns `silu(gemm(a, gate_weight)) * gemm(a, up_weight)` from one launch, rounded once."""
     a, gate_weight, up_weight = _autocast(a, gate_weight, up_weight)
     if needs_grad(a, gate_weight, up_weight):
-        return _SwiGLU.apply(a, gate_weight, up_weight)
+        return _SwiGLU.apply(*distinct(a, gate_weight, up_weight))
     return _swiglu(a, gate_weight, up_weight)
 
 
@@ -79,7 +79,7 @@ def _product(
     a: Tensor, b: Tensor, bias: Optional[Tensor], residual: Optional[Tensor], dtype: torch.dtype
 ) -> Tensor:
     if needs_grad(a, b, bias, residual):
-        return _Product.apply(a, b, bias, residual, dtype)
+        return _Product.apply(*distinct(a, b, bias, residual), dtype)
     out = a.new_empty(a.shape[:-1] + b.shape[:1], dtype=dtype)
     _gemm_into(out, a, b, bias, residual)
     return out
@@ -108,30 +108,32 @@ _WIDENED_ELEMENTS = 1 << 18
 def _sums(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.T` in fp32, by torch."""
     rows, b = _as_clean_matrix(a), _as_clean_matrix(b)
-    if a.dtype == torch.float32 or rows.shape[1] == 0:
-        sums = torch.mm(rows, b.T).float()
-    elif a.is_cuda:
-        sums = torch.mm(rows, b.T, out_dtype=torch.float32)
-    else:
-        rows = rows.float()
-        blocks = b.split(max(len(rows), _WIDENED_ELEMENTS // b.shape[1]))
-        sums = torch.cat([torch.mm(rows, block.float().T) for block in blocks], 1)
+    with torch.autocast(a.device.type, enabled=False):
+        if a.dtype == torch.float32 or rows.shape[1] == 0:
+            sums = torch.mm(rows, b.T).float()
+        elif a.is_cuda:
+            sums = torch.mm(rows, b.T, out_dtype=torch.float32)
+        else:
+            rows = rows.float()
+            blocks = b.split(max(len(rows), _WIDENED_ELEMENTS // b.shape[1]))
+            sums = torch.cat([torch.mm(rows, block.float().T) for block in blocks], 1)
     return sums.view(*a.shape[:-1], len(b))
 
 
-@kernel_or_torch("gemm")
-def _gemm_into(
+def gemm_into(
     out: Tensor, a: Tensor, b: Tensor, bias: Optional[Tensor], residual: Optional[Tensor]
 ) -> None:
-    sums = _sums(a, b)
-    for term in (bias, residual):
-        if term is not None:
-            sums += term
-    out.copy_(sums)
+    """Runs our kernel, or else torch's product. Like the next two, it is for eager calls inside
+    `below_autograd` or torch.inference_mode, and does nothing for autograd."""
+    if not _gemm_kernel(out, a, b, bias, residual):
+        sums = _sums(a, b)
+        for term in (bias, residual):
+            if term is not None:
+                sums += term
+        out.copy_(sums)
 
 
-@kernel_or_torch("gemm_qkv")
-def _qkv_into(
+def qkv_into(
     out: Tensor,
     a: Tensor,
     q_weight: Tensor,
@@ -139,13 +141,19 @@ def _qkv_into(
     v_weight: Tensor,
     bias: Optional[Tensor],
 ) -> None:
-    sums = torch.cat([_sums(a, weight) for weight in (q_weight, k_weight, v_weight)], -1)
-    out.copy_(sums if bias is None else sums + bias)
+    if not _qkv_kernel(out, a, q_weight, k_weight, v_weight, bias):
+        sums = torch.cat([_sums(a, weight) for weight in (q_weight, k_weight, v_weight)], -1)
+        out.copy_(sums if bias is None else sums + bias)
 
 
-@kernel_or_torch("gemm_swiglu")
-def _swiglu_into(out: Tensor, a: Tensor, gate_weight: Tensor, up_weight: Tensor) -> None:
-    out.copy_(F.silu(_sums(a, gate_weight), inplace=True).mul_(_sums(a, up_weight)))
+def swiglu_into(out: Tensor, a: Tensor, gate_weight: Tensor, up_weight: Tensor) -> None:
+    if not _swiglu_kernel(out, a, gate_weight, up_weight):
+        out.copy_(F.silu(_sums(a, gate_weight), inplace=True).mul_(_sums(a, up_weight)))
+
+
+_gemm_kernel, _gemm_into = ops.gemm.default, kernel_or_torch("gemm", gemm_into)
+_qkv_kernel, _qkv_into = ops.gemm_qkv.default, kernel_or_torch("gemm_qkv", qkv_into)
+_swiglu_kernel, _swiglu_into = ops.gemm_swiglu.default, kernel_or_torch("gemm_swiglu", swiglu_into)
 
 
 def _weight_gradient(grad: Tensor, a: Tensor) -> Tensor:

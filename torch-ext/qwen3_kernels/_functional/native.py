@@ -1,82 +1,142 @@
-"""Loads the compiled library, and makes its operations traceable by torch.compile."""
+"""Fits the native operations to autograd and torch.compile.
 
-import pkgutil
-from pathlib import Path
-from typing import Any, Callable, Optional, TypeVar, cast
+Give each to `operation` once, at import, and call what that returns:
+
+    _rotate = operation("qk_norm_rope")  # writes into its arguments, and returns nothing
+    _attend = operation("attention", lambda q, *rest: q.new_empty(q.shape))
+
+All else is read from the schema:
+- A derivative through it raises. One that has a derivative is called from an autograd.Function, and
+  one for inference calls `refuse_grad` first, to say so early.
+- What it writes gets a new version, and lands in the same place when compiled. For that, writes.py
+  knows arguments by the names `out`, `slots` and `pages`.
+- Its floats may vary without recompiling, and one tensor on the meta device is an error.
+
+The check for derivatives also guards the raw `ops.<name>`, for some microseconds a call. Code that
+calls those in a loop skips it, inside `with below_autograd():` or torch.inference_mode().
+"""
+
+import re
+from typing import Any, Optional
 
 import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-# The library's name is also the namespace of its operations.
-_NAMESPACE = next(
-    module.name
-    for module in pkgutil.iter_modules([str(Path(__file__).parent.parent)])
-    if module.name.startswith("_qwen3_kernels_")
-)
-ops: Any = getattr(torch.ops, _NAMESPACE)
-
-# One build can reach a process twice, from pip and from the Hub. Registering its operations again
-# would abort the process, so the second copy uses the first one's.
-_IS_FIRST_COPY = not hasattr(ops, "rmsnorm")
-if _IS_FIRST_COPY:
-    from .. import _ops  # type: ignore[attr-defined]  # noqa: F401
+from . import library
+from .derivatives import needs_grad, refuse_derivatives
+from .library import IS_FIRST_COPY, Function, below_autograd, ops
+from .writes import stage_writes
 
 
-def shapes_of(name: str) -> Callable[[_F], _F]:
-    """Registers the decorated function as the one that gives an operation's output shapes."""
-
-    def register(fake: _F) -> _F:
-        if _IS_FIRST_COPY:
-            torch.library.register_fake(f"{_NAMESPACE}::{name}", fake)
-        return fake
-
-    return register
+def _no_outputs(*args: Any) -> None:
+    pass
 
 
-def kernel_or_torch(name: str, *, writes: tuple[str, ...] = ("out",)) -> Callable[[_F], _F]:
-    """Makes the decorated function call the operation `name`, and run its own body only if that,
-    having checked the arguments, reports that it has no kernel for them."""
-
-    def decorate(in_torch: _F) -> _F:
-        kernel = getattr(ops, name).default
-
-        def run(*args: Any) -> None:
-            if not kernel(*args):
-                with torch.no_grad(), torch.autocast(args[0].device.type, enabled=False):
-                    in_torch(*args)
-
-        # The compiler cannot follow that branch, so it gets both sides as one operation.
-        whole = f"{name}_or_torch"
-        if _IS_FIRST_COPY:
-            schema = torch.library.infer_schema(in_torch, mutates_args=writes)
-            torch.library.define(f"{_NAMESPACE}::{whole}", schema)
-            torch.library.impl(f"{_NAMESPACE}::{whole}", ("cpu", "cuda"), run)
-        shapes_of(whole)(lambda *args: None)
-        traceable = getattr(ops, whole).default
-
-        def call(*args: Any) -> None:
-            (traceable if torch.compiler.is_compiling() else run)(*args)
-
-        return cast(_F, call)
-
-    return decorate
+def operation(name: str, shapes: Function = _no_outputs) -> Function:
+    """The function that calls `ops.<name>`. `shapes` makes empty outputs from the arguments."""
+    op = getattr(ops, name).default
+    if IS_FIRST_COPY:
+        _register(op, shapes)
+    return _caller(op, op._op, shapes)
 
 
-def needs_grad(*tensors: Optional[torch.Tensor]) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
+def kernel_or_torch(name: str, run: Function) -> Function:
+    """As `operation`, for one that returns False where it has no kernel. `run` calls it, and else
+    torch. The compiler cannot follow that branch, so it gets `run` as one operation."""
+    op, whole = getattr(ops, name).default, f"{name}_or_torch"
+    if IS_FIRST_COPY:
+        refuse_derivatives(op)
+        signature = library.signature_of(op).replace("-> bool", "-> ()")
+        _register(library.define(whole, signature, run), _no_outputs)
+    return _caller(getattr(ops, whole).default, run, _no_outputs)
 
 
-def prepare_out(out: torch.Tensor, *inputs: Optional[torch.Tensor]) -> None:
-    """Keeps autograd right when `out` is about to be written, as torch's own out= does."""
+def refuse_grad(name: str, *tensors: Optional[Tensor]) -> None:
+    if needs_grad(*tensors):
+        raise RuntimeError(
+            f"{name} has no gradient, and got a tensor that requires one: "
+            "call it under torch.no_grad()"
+        )
+
+
+def check_out(out: Tensor, *inputs: Optional[Tensor]) -> None:
     if needs_grad(out, *inputs):
         raise RuntimeError(
             "out must be None when gradients are needed, got a tensor: "
             "leave it out, or call under torch.no_grad()"
         )
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(out)
+
+
+def distinct(*tensors: Optional[Tensor]) -> list[Optional[Tensor]]:
+    """For an autograd.Function, to which the compiler will not give the same tensor twice."""
+    return [
+        t.view_as(t) if t is not None and any(t is other for other in tensors[:i]) else t
+        for i, t in enumerate(tensors)
+    ]
+
+
+def _register(op: Any, shapes: Function) -> None:
+    names = library.argument_names(op)
+
+    def without_data(*args: Any) -> Any:
+        """For the compiler. It is also what runs when any one tensor is on the meta device."""
+        devices = {n: arg.device.type for n, arg in zip(names, args) if isinstance(arg, Tensor)}
+        meta = [name for name, device in devices.items() if device == "meta"]
+        if 0 < len(meta) < len(devices):
+            raise RuntimeError(f"{meta[0]} must hold data like the others, got a meta tensor")
+        return shapes(*args)
+
+    torch.library.register_fake(op, without_data)
+    refuse_derivatives(op)
+    if library.written_by(op):
+        stage_writes(op)
+
+
+def _caller(op: Any, run: Function, shapes: Function) -> Function:
+    traced, written = _with_varying_floats(op, run, shapes), library.written_by(op)
+
+    def call(*args: Any) -> Any:
+        if is_compiling():
+            return traced(*args)
+        if needs_grad(*args) or forward_ad._current_level >= 0 or _are_functorch_transforms_active():
+            return op(*args)
+        with below_autograd():
+            result = run(*args)
+        if written:
+            torch.autograd.graph.increment_version([args[i] for i in written])
+        return result
+
+    return call
+
+
+def _with_varying_floats(op: Any, run: Function, shapes: Function) -> Function:
+    """The compiler makes a graph for each value of an operation's float. So one that it has left
+    symbolic travels in a CPU tensor, to an operation that CUDA graphs leave out."""
+    floats, name = library.floats_of(op), f"{library.name_of(op)}_varying"
+    if not floats:
+        return op
+
+    def converted(convert: Function, args: Any) -> list[Any]:
+        return [convert(a) if i in floats and a is not None else a for i, a in enumerate(args)]
+
+    def run_on_numbers(*args: Any) -> Any:
+        return run(*converted(float, args))
+
+    if IS_FIRST_COPY:
+        signature = re.sub(r"\bfloat\b", "Tensor", library.signature_of(op))
+        tags = (torch.Tag.cudagraph_unsafe,)
+        _register(library.define(name, signature, run_on_numbers, tags), shapes)
+    varying = getattr(ops, name).default
+
+    def traced(*args: Any) -> Any:
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+
+        if all(args[i] is None or has_static_value(args[i]) for i in floats):
+            return op(*args)
+        one = torch.ones((), dtype=torch.float64, device="cpu")
+        return varying(*converted(lambda number: one * number, args))
+
+    return traced

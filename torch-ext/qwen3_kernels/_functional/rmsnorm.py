@@ -5,15 +5,11 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from .native import needs_grad, ops, prepare_out, shapes_of
+from .native import check_out, distinct, needs_grad, operation
 
-_into = ops.rmsnorm.default
-_new = ops.rmsnorm_new.default
-_added = ops.add_rmsnorm.default
-
-shapes_of("rmsnorm")(lambda out, input, weight, eps: None)
-shapes_of("rmsnorm_new")(lambda x, weight, eps: x.new_empty(x.shape))
-shapes_of("add_rmsnorm")(lambda x, *rest: (x.new_empty(x.shape), x.new_empty(x.shape)))
+_into = operation("rmsnorm")
+_new = operation("rmsnorm_new", lambda x, *rest: x.new_empty(x.shape))
+_added = operation("add_rmsnorm", lambda x, *rest: (x.new_empty(x.shape), x.new_empty(x.shape)))
 
 
 def rmsnorm(
@@ -24,11 +20,11 @@ def rmsnorm(
     `weight` has `x`'s dtype or fp32. `out` may be `x`, and must not overlap the inputs otherwise.
     """
     if out is not None:
-        prepare_out(out, x, weight)
+        check_out(out, x, weight)
         _into(out, x, weight, eps)
         return out
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        return _RMSNorm.apply(x, weight, eps)
+        return _RMSNorm.apply(*distinct(x, weight), eps)
     return _new(x, weight, eps)
 
 
@@ -37,8 +33,7 @@ def add_rmsnorm(
 ) -> tuple[Tensor, Tensor]:
     """Returns `(rmsnorm(summed, weight, eps), summed)` for `summed = x + residual`, in one pass."""
     if needs_grad(x, residual, weight):
-        # A view, because torch.compile refuses the same tensor twice.
-        return _AddRMSNorm.apply(x, residual.view_as(residual), weight, eps)
+        return _AddRMSNorm.apply(*distinct(x, residual, weight), eps)
     return _added(x, residual, weight, eps)
 
 

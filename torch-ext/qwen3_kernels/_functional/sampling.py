@@ -6,14 +6,11 @@ from typing import Any, Optional, Union
 import torch
 from torch import Tensor
 
-from .native import ops, shapes_of
+from .native import operation
 
 PerRow = Union[float, Tensor]
 
-_sample = ops.sample.default
 
-
-@shapes_of("sample")
 def _outputs(
     scores: Tensor, from_probs: bool, with_logprobs: bool, *rest: Any
 ) -> tuple[Tensor, Tensor]:
@@ -22,6 +19,9 @@ def _outputs(
         scores.new_empty(batch, dtype=torch.int64),
         scores.new_empty(batch if with_logprobs else (0,), dtype=torch.float32),
     )
+
+
+_sample = operation("sample", _outputs)
 
 
 def sample(
@@ -94,7 +94,9 @@ def _draw(
         raise RuntimeError("generator must be None when seeds are given, got both")
     elif not isinstance(seeds, Tensor):
         raise RuntimeError(f"seeds must be a tensor with one integer for each row, got {seeds!r}")
-    return _sample(_detached(scores), from_probs, with_logprobs, seeds, *parameters)
+    if not with_logprobs:
+        scores = scores.detach()  # ids have no derivative to get wrong
+    return _sample(scores, from_probs, with_logprobs, seeds, *parameters)
 
 
 def draw_seeds(
@@ -106,14 +108,10 @@ def draw_seeds(
     return torch.randint(*bounds, shape, device=generator.device, generator=generator)
 
 
-def _detached(tensor: Tensor) -> Tensor:
-    return tensor.detach() if tensor.requires_grad else tensor
-
-
 def _real(name: str, value: PerRow) -> tuple[Optional[Tensor], float]:
     """The tensor and the number that the operation takes; the number is unused beside a tensor."""
     if isinstance(value, Tensor):
-        return _detached(value), 0.0
+        return value, 0.0
     if isinstance(value, (float, int, numbers.Real)):
         return None, float(value)
     raise RuntimeError(f"{name} must be a number or a tensor, got {value!r}")
@@ -121,7 +119,7 @@ def _real(name: str, value: PerRow) -> tuple[Optional[Tensor], float]:
 
 def _whole(name: str, value: PerRow) -> tuple[Optional[Tensor], int]:
     if isinstance(value, Tensor):
-        return _detached(value), 0
+        return value, 0
     if isinstance(value, (int, numbers.Real)) and value % 1 == 0 and -(2**63) <= value < 2**63:
         return None, int(value)
     raise RuntimeError(f"{name} must be a 64-bit whole number or a tensor, got {value!r}")
