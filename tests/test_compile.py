@@ -91,7 +91,8 @@ def write_into_views(x, weight, b, slots, layer, outs, rows, kv, keys, values, t
 
 
 @pytest.mark.parametrize(
-    ("dynamic", "mode"), [(False, torch.no_grad), (True, torch.no_grad), (True, torch.inference_mode)]
+    ("dynamic", "mode"),
+    [(False, torch.no_grad), (True, torch.no_grad), (True, torch.inference_mode)],
 )
 def test_writes_into_views_land_where_eager_ones_do(device, dynamic, mode):
     compiled = torch.compile(write_into_views, fullgraph=True, dynamic=dynamic)

@@ -1,5 +1,6 @@
 """Layers for kernels.kernelize, which puts their forward on a module that keeps its own state."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from ._functional.gemm import gemm, gemm_swiglu
 from ._functional.rmsnorm import rmsnorm
-from ._transformers.modules import SILU_CLASSES, alteration, is_plain
+from ._transformers.modules import LINEAR, SILU, is_bare, is_plain, runs_its_own_forward
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,25 @@ class Repository:
 
 
 def can_replace(module: nn.Module) -> bool:
-    """The `condition` for kernels.replace_kernel_forward_from_hub.
+    """Whether kernelize can swap its forward without discarding anything.
 
-    It leaves alone subclasses of nn.Linear, such as quantised ones, and modules whose forward is
-    wrapped for tensor parallelism or offloading, because kernelize would discard the wrapper.
+    It cannot for subclasses of nn.Linear, such as quantised ones, nor where the forward was
+    overridden, patched, or wrapped as for tensor parallelism and offloading.
     """
     is_subclass = isinstance(module, nn.Linear) and type(module) is not nn.Linear
-    return not is_subclass and alteration(module) != "a wrapped forward"
+    return not is_subclass and runs_its_own_forward(module)
+
+
+class Replaceable(nn.Module):
+    """Shows kernelize only those of a model's modules that pass `can_replace`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        modules = self.model.named_modules(*args, **kwargs)
+        return ((name, module) for name, module in modules if can_replace(module))
 
 
 class RMSNorm(nn.Module):
@@ -72,19 +85,18 @@ class Qwen3MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down, act = self.gate_proj, self.up_proj, self.down_proj, self.act_fn
-        is_silu = type(act).__name__ in SILU_CLASSES and alteration(act) is None
-        if is_silu and _is_bare(gate) and _is_bare(up):
+        if is_bare(act, SILU) and _is_product(gate) and _is_product(up):
             hidden = gemm_swiglu(x, gate.weight, up.weight)
         else:
             hidden = act(gate(x)) * up(x)
-        return gemm(hidden, down.weight) if _is_bare(down) else down(hidden)
+        return gemm(hidden, down.weight) if _is_product(down) else down(hidden)
 
 
-def _is_bare(linear: nn.Linear) -> bool:
+def _is_product(linear: nn.Linear) -> bool:
     """Whether calling it is a product with its weight and no more: no adapter, shard or hook."""
-    if type(linear) is not nn.Linear or linear.bias is not None:
+    if type(linear) is not nn.Linear or not is_bare(linear, LINEAR):
         return False
-    return is_plain(linear.weight) and alteration(linear) is None
+    return linear.bias is None and is_plain(linear.weight)
 
 
 class _Sharded(torch.autograd.Function):

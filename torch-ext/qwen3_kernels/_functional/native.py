@@ -101,7 +101,11 @@ def _caller(op: Any, run: Function, shapes: Function) -> Function:
     def call(*args: Any) -> Any:
         if is_compiling():
             return traced(*args)
-        if needs_grad(*args) or forward_ad._current_level >= 0 or _are_functorch_transforms_active():
+        if (
+            needs_grad(*args)
+            or forward_ad._current_level >= 0
+            or _are_functorch_transforms_active()
+        ):
             return op(*args)
         with below_autograd():
             result = run(*args)

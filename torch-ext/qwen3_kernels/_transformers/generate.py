@@ -10,7 +10,11 @@ from torch import Tensor
 
 from .._engine.decoder import Decoder
 from .._engine.graph import capture
+from .._engine.weights import Weights
 from . import checks
+from .inspector import uncompiled
+from .reading import check_transformers, read_weights
+from .refusal import refuse
 from .sequences import Sequences
 
 
@@ -20,14 +24,16 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     On a GPU each step after the prefill is one CUDA graph of this package's kernels. What that
     cannot do exactly raises NotImplementedError before any work.
     """
-    checks.check_architecture(model)
+    check_transformers()
+    model = uncompiled(model)
+    weights = read_weights(model)
+    _check_decoder_serves(model, weights)
     arguments = dict(inspect.signature(model.generate).bind(*args, **kwargs).arguments)
     options = arguments.pop("kwargs", {})
     # transformers hands neither of these to a custom loop.
     streamer, tokenizer = arguments.pop("streamer", None), options.pop("tokenizer", None)
     config, inputs = model._prepare_generation_config(arguments.get("generation_config"), **options)
     checks.check_arguments(arguments, config, inputs)
-    checks.check_model(model)
     generation = sys.modules["transformers.generation.utils"]
 
     if config.stop_strings is not None and tokenizer is not None:
@@ -63,6 +69,16 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 
     arguments["custom_generate"] = loop
     return model.generate(**arguments, **options)
+
+
+def _check_decoder_serves(model: Any, weights: Weights) -> None:
+    for layer in weights.layers:
+        if layer.q_norm is None:
+            refuse(f"the architecture {type(model).__name__}, only Qwen3ForCausalLM")
+        if layer.down.bias is not None:
+            refuse("a bias on down_proj")
+        if len({part.bias is None for part in (layer.q, layer.k, layer.v)}) > 1:
+            refuse("a bias on only some of q_proj, k_proj and v_proj")
 
 
 def _cache_name(model_kwargs: dict[str, Any]) -> str:

@@ -1,0 +1,166 @@
+"""Opening a model's modules one by one, and refusing by name any that is not of its kind."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from .modules import TORCH_CALL, Kind, changes_no_value, computes, is_plain
+from .origins import closed_over, describe, is_from, is_in, origin, unwrap
+from .refusal import refuse
+
+# A module's __dict__. Reading it directly is several times faster than Module.__getattr__.
+State = dict[str, Any]
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# How torch gets from a call to the forward, and from a name to a parameter or a child.
+_MACHINERY = {
+    "__call__": (
+        TORCH_CALL,
+        origin("transformers.modeling_layers", "GradientCheckpointingLayer.__call__"),
+    ),
+    "_call_impl": (origin("torch.nn.modules.module", "Module._call_impl"),),
+    "__getattr__": (origin("torch.nn.modules.module", "Module.__getattr__"),),
+}
+_AUTOCAST = origin("torch.amp.autocast_mode", "autocast_decorator").file
+_OUTPUTS_TO_FP32 = origin("accelerate.utils.operations", "convert_outputs_to_fp32.<locals>.forward")
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that was given to torch.compile, if this is its result."""
+    kind = type(module)
+    is_compiled = kind.__name__ == "OptimizedModule" and kind.__module__.startswith("torch.")
+    return module._orig_mod if is_compiled else module
+
+
+class Inspector:
+    """Serves one reading of one model, so what it remembers cannot go stale."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._classes: dict[type, Kind] = {}  # those found to be of a kind
+        self._forwards: dict[Any, Kind] = {}  # likewise, functions bound to single modules
+        first = next(model.parameters())
+        self.dtype, self.device = first.dtype, first.device
+        if self.dtype not in _DTYPES or self.device.type not in ("cpu", "cuda"):
+            self._check_every_weight()
+        if torch.is_autocast_enabled(self.device.type):
+            self._check_autocast(torch.get_autocast_dtype(self.device.type))
+        for hooks in (torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks):
+            for hook in hooks.values():
+                refuse(f"a global hook on all modules ({describe(hook)}), which it would skip")
+
+    def open(self, module: Any, kind: Kind) -> State:
+        """The module's state, once it is established that a call runs `kind`'s forward on it."""
+        if self._classes.get(type(module)) is not kind:
+            if (original := uncompiled(module)) is not module:
+                self._check_hooks(module)
+                self._check_compiled(module, original)
+                return self.open(original, kind)
+            self._check_class(module, kind)
+        state = module.__dict__
+        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
+            self._check_hooks(module)
+        if "forward" in state:
+            self._check_own_forward(module, state["forward"], kind)
+        return state
+
+    def weight(self, state: State, name: str = "weight") -> Tensor:
+        tensor = state["_parameters"].get(name)
+        if (
+            type(tensor) is not nn.Parameter
+            or tensor.dtype is not self.dtype
+            or tensor.device != self.device
+        ):
+            self._check_weight(tensor, f"{self.name(state)}.{name}")
+        return tensor
+
+    def name(self, state: State) -> str:
+        """Searches the model, so it is for messages only."""
+        for name, module in self._model.named_modules():
+            if module.__dict__ is state:
+                return name or "the model"
+        return "a function of the model"
+
+    def _check_class(self, module: Any, kind: Kind) -> None:
+        cls = type(module)
+        if not isinstance(module, nn.Module):
+            refuse(f"a model with a {cls.__name__} in place of a module")
+        if not computes(forward := unwrap(cls.forward), kind):
+            self._refuse_class(module, f"whose forward is {describe(forward)}", kind)
+        for name, origins in _MACHINERY.items():
+            if not any(is_from(getattr(cls, name), where) for where in origins):
+                self._refuse_class(module, f"whose {name} is {describe(getattr(cls, name))}", kind)
+        for name in kind.attributes:
+            if hasattr(cls, name):
+                self._refuse_class(module, f"whose class computes or parametrizes {name}", kind)
+        self._classes[cls] = kind
+
+    def _refuse_class(self, module: nn.Module, how: str, kind: Kind) -> NoReturn:
+        found = f"{type(module).__module__}.{type(module).__name__}"
+        wanted = kind.forwards[0].name.removesuffix(".forward")
+        refuse(
+            "adapters, quantised layers or other replaced modules: "
+            f"{self.name(vars(module))} is a {found} {how}, not the original {wanted}"
+        )
+
+    def _check_hooks(self, module: nn.Module) -> None:
+        after = [hook for hook in module._forward_hooks.values() if not changes_no_value(hook)]
+        for hook in (*module._forward_pre_hooks.values(), *after):
+            refuse(f"a hook on {self.name(vars(module))} ({describe(hook)}), which it would skip")
+
+    def _check_own_forward(self, module: nn.Module, forward: Any, kind: Kind) -> None:
+        is_bound = getattr(forward, "__self__", None) is module
+        if is_bound and self._forwards.get(forward.__func__) is kind:
+            return
+        function = unwrap(forward, module)
+        if module is self._model:
+            function = self._without_mixed_precision(function)
+        if not computes(function, kind):
+            self._refuse_forward(module, function)
+        if is_bound and function is forward.__func__:
+            self._forwards[function] = kind
+
+    def _check_compiled(self, module: nn.Module, original: nn.Module) -> None:
+        function = unwrap(module.forward, original)
+        if function is not original and function is not type(original).__call__:
+            self._refuse_forward(module, function)
+
+    def _refuse_forward(self, module: nn.Module, function: Any) -> NoReturn:
+        self._check_every_weight()  # offloading and sharding wrap forwards, and are the true cause
+        name = self.name(vars(module))
+        refuse(f"a wrapped forward on {name} ({describe(function)}), which it would skip")
+
+    def _without_mixed_precision(self, function: Any) -> Any:
+        """Accelerate wraps a model's forward in autocast, and turns its logits to fp32."""
+        if is_from(function, _OUTPUTS_TO_FP32):
+            function = unwrap(function.__wrapped__.model_forward, self._model)
+        if is_in(function, _AUTOCAST):
+            autocast = closed_over(function, "autocast_instance")
+            if autocast._enabled and autocast.device == self.device.type:
+                self._check_autocast(autocast.fast_dtype)
+            function = unwrap(function.__wrapped__, self._model)
+        return function
+
+    def _check_autocast(self, dtype: torch.dtype) -> None:
+        if dtype != self.dtype:
+            refuse(f"autocast to another dtype than the weights' {self.dtype}")
+
+    def _check_every_weight(self) -> None:
+        for name, tensor in self._model.named_parameters():
+            self._check_weight(tensor, name)
+
+    def _check_weight(self, tensor: Any, name: str) -> None:
+        if tensor is None:
+            refuse(f"weights that are not parameters: {name}")
+        if not is_plain(tensor):
+            refuse(f"sharded or quantised weights: {name} is a {type(tensor).__name__}")
+        if tensor.dtype not in _DTYPES:
+            refuse(f"quantised or other weights in {tensor.dtype}: {name}")
+        if tensor.dtype != self.dtype:
+            refuse(f"weights in several dtypes: {name} is {tensor.dtype}, not {self.dtype}")
+        if tensor.device != self.device or tensor.device.type not in ("cpu", "cuda"):
+            refuse(
+                f"weights that are offloaded or on several devices: {name} is on {tensor.device}"
+            )
