@@ -1,7 +1,9 @@
 // Compiles the file that QK_EACH_ISA names once for each instruction set, in namespaces `plain`,
 // `avx2` and `avx512`, after that set's vectors. One build serves every processor, so compiler
-// flags cannot do this. The file includes nothing: what it needs is included before this one.
+// flags cannot do this. The file may include formats.h, but any other header must come before this
+// one.
 #include <algorithm>
+#include <memory>
 #include <type_traits>
 
 #include "common/cpu/isa.h"
@@ -16,6 +18,8 @@
 // Loops over a register tile must vanish, or the tile stays in memory.
 #define QK_UNROLL _Pragma("GCC unroll 16")
 #define QK_INLINE inline __attribute__((always_inline))
+// A function that stays a call has all the registers to itself, and is compiled only once.
+#define QK_CALL __attribute__((noinline, noclone))
 
 namespace qk {
 namespace {

@@ -17,6 +17,18 @@ QK_INLINE void store_as(void* target, Vector vector) {
   memcpy(target, &vector, sizeof vector);
 }
 
+// Room for some vectors, not cleared.
+class Scratch {
+  struct alignas(sizeof(Floats)) Slot {
+    float lanes[kLanes];
+  };
+  std::unique_ptr<Slot[]> slots;
+
+ public:
+  explicit Scratch(int64_t vectors) : slots(new Slot[vectors]) {}
+  Floats* data() const { return reinterpret_cast<Floats*>(slots.get()); }
+};
+
 QK_INLINE Floats splat(float value) { return value - Floats{}; }
 
 QK_INLINE Floats load(const float* source) { return load_as<Floats>(source); }

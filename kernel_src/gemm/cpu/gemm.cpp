@@ -3,8 +3,6 @@
 // blocks and threads change no bit. Few tokens are bound by memory, many by the multipliers.
 #include "gemm/cpu/gemm.h"
 
-#include <memory>
-
 #define QK_EACH_ISA "gemm/cpu/product.h"
 #include "common/cpu/each_isa.h"
 

@@ -1,0 +1,158 @@
+"""The CPU's products, with each instruction set that this processor has."""
+
+import itertools
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from . import reference
+from .helpers import FLOATS, assert_rounded, assert_same_bits, randn, shifted
+from .package import qk
+
+CAP = "QWEN3_KERNELS_MAX_CPU_ISA"
+
+
+def cpu_randn(*shape, dtype):
+    return randn(*shape, dtype=dtype, device="cpu")
+
+
+@pytest.fixture(autouse=True)
+def same_threads_afterwards():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def every_form(a, b, up, bias, residual):
+    third = len(b) // 3
+    return (
+        qk.gemm(a, b, out_dtype=torch.float32),
+        qk.gemm_add(a, b, residual, bias),
+        torch.cat(qk.gemm_qkv(a, *b.tensor_split([third, third + 1]), bias.float()), -1),
+        qk.gemm_swiglu(a, b, up),
+    )
+
+
+def check_every_form(m, n, k, dtype, part, threads):
+    """All rows against fp64; then some rows, moved and on other threads, against those bits."""
+    a, b, up = (cpu_randn(rows, k, dtype=dtype) / 4 for rows in (m, n, n))
+    bias, residual = cpu_randn(n, dtype=dtype), cpu_randn(m, n, dtype=dtype)
+    torch.set_num_threads(1)
+    whole = every_form(a, b, up, bias, residual)
+    assert_rounded(whole[0], *reference.gemm(a, b))
+    assert_rounded(whole[1], *reference.gemm(a, b, bias, residual))
+    assert_rounded(whole[2], *reference.gemm(a, b, bias))
+    assert_rounded(whole[3], *reference.swiglu(a, b, up))
+
+    moved = [shifted(tensor, 1, 3) for tensor in (a[part], b, up, bias, residual[part])]
+    torch.set_num_threads(threads)
+    for out, expected in zip(every_form(*moved), whole, strict=True):
+        assert_same_bits(out, expected[part])
+
+
+@settings(max_examples=30)
+@given(
+    m=st.integers(1, 60),
+    n=st.integers(1, 100),
+    k=st.integers(0, 100) | st.integers(1020, 1060) | st.integers(2040, 2090),
+    dtype=st.sampled_from(FLOATS),
+    data=st.data(),
+)
+def test_every_form_is_right_and_has_the_same_bits_in_any_batch(m, n, k, dtype, data):
+    check_every_form(m, n, k, dtype, slice(data.draw(st.integers(0, m - 1)), m), threads=1)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("m", "n", "k"), [(400, 70, 72), (100, 37, 4200), (7, 1001, 520)])
+def test_many_blocks_of_tokens_on_any_number_of_threads(m, n, k, dtype):
+    check_every_form(m, n, k, dtype, slice(1, m), threads=3)
+    check_every_form(m, n, k, dtype, slice(m - 1, m), threads=2)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_column_has_the_same_bits_wherever_its_weights_lie(dtype):
+    a, b, up = (cpu_randn(rows, 200, dtype=dtype) / 4 for rows in (9, 150, 150))
+    plain, gated = qk.gemm(a, b), qk.gemm_swiglu(a, b, up)
+    for part in itertools.starmap(slice, [(0, 1), (3, 20), (77, 150)]):
+        assert_same_bits(qk.gemm(a, b[part]), plain[:, part])
+        assert_same_bits(qk.gemm_swiglu(a, b[part], up[part]), gated[:, part])
+
+
+def test_silu_over_its_whole_range():
+    ends = torch.tensor([-3e38, -1e4, -1e-30, 0, 1e-30, 1e4, 3e38])
+    gate = torch.cat([torch.linspace(-110, 110, 20001), ends])[:, None]
+    one = torch.ones(1, 1)
+    exact = torch.nn.functional.silu(gate.double()).T
+    assert_rounded(
+        qk.gemm_swiglu(one, gate, torch.ones_like(gate)), exact, exact.abs() * 2**-21 + 2e-36
+    )
+    special = qk.gemm_swiglu(torch.tensor([[torch.inf], [torch.nan]]), one, one)
+    assert special[0] == torch.inf and special[1].isnan()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_is_read_exactly(dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
+    one = torch.ones(1, 1, dtype=dtype)
+    for out in qk.gemm(values, one), qk.gemm(one, values).T:
+        if dtype == torch.bfloat16 and os.environ.get(CAP, "avx512_bf16") == "avx512_bf16":
+            flushed = (values.abs() < torch.finfo(dtype).tiny) & (out == 0)
+            out = torch.where(flushed, values, out)
+        torch.testing.assert_close(out, values, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_weight_is_never_copied(dtype):
+    a, b = cpu_randn(1, 1001, dtype=dtype), shifted(cpu_randn(64, 1001, dtype=dtype), 1, 3)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        out = qk.gemm(a, b)
+    assert max(event.cpu_memory_usage for event in profile.function_events) == out.nbytes
+
+
+def set_cap_and_call(cap, function, *arguments):
+    os.environ[CAP] = cap
+    return function(*arguments)
+
+
+def with_cap(cap, function, *arguments):
+    """The variable is read once, so each value needs a process."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "kernels", "hypothesis", "pytest"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(set_cap_and_call, cap, function, *arguments).result()
+
+
+LESSER = {"AVX2": ["plain"], "AVX512": ["plain", "avx2", "avx512"]}
+
+
+@pytest.mark.parametrize("cap", LESSER["AVX512"])
+def test_lesser_instruction_sets(cap):
+    if CAP in os.environ or cap not in LESSER.get(torch.backends.cpu.get_cpu_capability(), []):
+        pytest.skip("this processor has nothing better, so the other tests cover all it can run")
+    arguments = ["-q", __file__, "-k", "not instruction_set"]
+    assert with_cap(cap, pytest.main, arguments) == pytest.ExitCode.OK
+
+
+def add_a_small_term():
+    """2^-24 is lost beside the 1 in lane 0 if it lands there, before the -1 does."""
+    a = torch.zeros(3, 64)
+    a[:, 0], a[:, 32] = 1, -1
+    a[[0, 1, 2], [4, 8, 16]] = 2**-24
+    return qk.gemm(a, torch.ones(1, 64))[:, 0].ne(0).tolist()
+
+
+def test_the_cap_chooses_the_instruction_set():
+    assert with_cap("plain", add_a_small_term) == [False] * 3
+    if CAP not in os.environ and torch.backends.cpu.get_cpu_capability() in LESSER:
+        is_512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        assert add_a_small_term() == [True, is_512, False]
+
+
+def test_an_unknown_instruction_set_is_refused():
+    with pytest.raises(RuntimeError, match=f"{CAP} must be plain, avx2, .*, got sse"):
+        with_cap("sse", add_a_small_term)
