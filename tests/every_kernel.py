@@ -3,7 +3,9 @@
 import torch
 
 from .helpers import randn, shifted
+from .models import prompts, small_qwen3
 from .package import qk
+from .test_attention import Ragged
 
 
 def new(*shape, dtype=torch.bfloat16):
@@ -59,7 +61,29 @@ def attention():
         qk.decode_attention(q, *caches, slots + 1, slots // 9)
 
 
+def paged_attention():
+    for heads, head_dim, dtype in [
+        ((4, 2), 128, torch.bfloat16),
+        ((5, 1), 48, torch.float16),
+        ((2, 1), 128, torch.float16),
+        ((2, 2), 64, torch.bfloat16),
+        ((2, 1), 10, torch.float32),
+    ]:
+        for sizes in ([(1, 1030), (1, 7)], [(70, 1100), (0, 3), (9, 9)]):
+            batch = Ragged(sizes, heads, head_dim, dtype, device="cuda")
+            batch.attend()
+            batch.table[0, 1] = -1
+            batch.attend()
+
+
+def generate():
+    options = {"do_sample": True, "min_new_tokens": 2, "presence_penalty": 1.0}
+    model, inputs = small_qwen3("cuda", torch.bfloat16), prompts([30, 7], "cuda")
+    ends = {"max_new_tokens": 6, "eos_token_id": list(range(1, 200))}
+    qk.generate(model, **inputs, **options, **ends, num_return_sequences=2)
+
+
 if __name__ == "__main__":
-    for exercise in (rmsnorm, gemm, sampling, attention):
+    for exercise in (rmsnorm, gemm, sampling, attention, paged_attention, generate):
         exercise()
     torch.cuda.synchronize()

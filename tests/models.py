@@ -1,10 +1,12 @@
-"""Small Qwen3 models whose mistakes would show."""
+"""Small models whose mistakes would show, and what the tests of generate share."""
 
 import torch
-from transformers import Qwen3Config, Qwen3ForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
+
+DETAILED = {"return_dict_in_generate": True, "output_logits": True}
 
 
-def small_qwen3(device, dtype=torch.float32, **overrides):
+def small_qwen3(device, dtype=torch.float32, model_type="qwen3", **overrides):
     """Its norm weights are far from one, and its attention is far from uniform."""
     settings = {
         "vocab_size": 512,
@@ -18,7 +20,9 @@ def small_qwen3(device, dtype=torch.float32, **overrides):
         "pad_token_id": 0,
     }
     torch.manual_seed(0)
-    model = Qwen3ForCausalLM(Qwen3Config(**settings | overrides)).eval()
+    ends = {"bos_token_id": None, "eos_token_id": None}
+    config = AutoConfig.for_model(model_type, **ends | settings | overrides)
+    model = AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if "norm" in name:
@@ -35,3 +39,40 @@ def prompts(lengths, device):
     mask = torch.arange(longest) >= longest - torch.tensor(lengths)[:, None]
     ids = torch.randint(1, 512, mask.shape) * mask
     return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
+
+
+def cache_of(output):
+    return output.get("cache") or output.get("past_key_values")
+
+
+class Force:
+    """A logits processor that dictates the text."""
+
+    def __init__(self, sequences):
+        self.sequences = sequences
+
+    def __call__(self, input_ids, scores):
+        wanted = self.sequences[:, input_ids.shape[1], None]
+        return torch.full_like(scores, -torch.inf).scatter(1, wanted, 0)
+
+
+class Recorder:
+    """A streamer."""
+
+    def __init__(self):
+        self.events = []
+
+    def put(self, tokens):
+        self.events.append((tokens.device.type, tokens.tolist()))
+
+    def end(self):
+        self.events.append("end")
+
+
+def forced_logits(model, sequences, inputs):
+    """Each step's logits, from one forward pass of transformers over the whole text."""
+    steps = sequences.shape[1] - inputs["input_ids"].shape[1]
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, steps - 1), value=1)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    with torch.no_grad():
+        return model(sequences[:, :-1], mask, positions, logits_to_keep=steps).logits

@@ -26,20 +26,26 @@ def swiglu(a, gate_weight, up_weight):
 
 
 def norm_rope(x, weight, cos, sin, eps=1e-6):
-    normed, _ = rmsnorm(x, weight, eps)
+    normed = x.double() if weight is None else rmsnorm(x, weight, eps)[0]
     first, second = normed.chunk(2, -1)
     terms = normed * cos[:, None], torch.cat([-second, first], -1) * sin[:, None]
     return terms[0] + terms[1], (terms[0].abs() + terms[1].abs()) * 2**-19
 
 
-def attention(q, k_cache, v_cache, ends, starts, scale):
-    exact, size = [], []
-    for query, keys, values, start, end in zip(q, k_cache, v_cache, starts, ends, strict=True):
-        keys, values = keys[:, start:end].double(), values[:, start:end].double()
-        weights = (query.double().unflatten(0, (len(keys), -1)) @ keys.mT * scale).softmax(-1)
-        exact.append((weights @ values).flatten(0, 1))
-        size.append((weights @ values.abs()).flatten(0, 1))
-    return torch.stack(exact), torch.stack(size) * 2**-14
+def attention(q, keys, values, scale):
+    """Of one sequence, whose last tokens `q` belongs to. `keys` is [kv_heads, tokens, head_dim]."""
+    rows, length = len(q), keys.shape[1]
+    grouped = q.double().unflatten(1, (len(keys), -1)).permute(1, 2, 0, 3)
+    keys, values = keys.double()[:, None], values.double()[:, None]
+    seen = torch.ones(rows, length, dtype=torch.bool, device=q.device).tril(length - rows)
+    weights = (grouped @ keys.mT * scale).where(seen, -torch.inf).softmax(-1)
+    slack = weights * 2**-14
+    if q.is_cuda and q.dtype != torch.float32:  # the tensor cores take the weights in q's dtype
+        info = torch.finfo(q.dtype)
+        slack += info.eps / 2 * weights.maximum(info.tiny * weights.amax(-1, keepdim=True)) * seen
+    return tuple(
+        t.permute(2, 0, 1, 3).flatten(1, 2) for t in (weights @ values, slack @ values.abs())
+    )
 
 
 def distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):

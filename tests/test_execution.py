@@ -105,6 +105,45 @@ def test_each_kernel_sees_what_the_one_before_wrote(cuda, rows):
         assert_all_same_bits(results, expected)
 
 
+@pytest.mark.parametrize("rows", [2, 600])
+def test_attention_sees_what_the_kernel_before_wrote(cuda, rows):
+    """Its queries, caches, lengths and page table in turn, in buffers used before."""
+    q, pool = randn(rows, 8, 128, device=cuda), randn(2, 128, 2, 16, 128, device=cuda)
+    weight, angles = torch.ones_like(q[0, 0]), randn(rows, 128, device=cuda)
+    scores, seeds = torch.randn(128, 2048, device=cuda), torch.arange(128, device=cuda)
+    scores[:, :rows] = -torch.inf
+    starts, places = torch.tensor([0, rows], device=cuda), torch.arange(rows, device=cuda)
+    pages, slots = places // 16, places % 16
+
+    def chain(between):
+        def after(result):
+            between()
+            return result
+
+        out, cache, table = q, pool.clone(), seeds[None]
+        for turn in range(6):
+            ends = after(qk.sample(scores[:1], seeds=seeds[:1], offsets=turn))
+            out = after(qk.attention(out, *cache, ends, page_table=table, query_starts=starts))
+            paging = {"query_starts": starts}
+            paging["page_table"] = after(qk.sample(pool[0, :, 0, 0], seeds=seeds, offsets=turn))[
+                None
+            ]
+            out = after(qk.attention(out, *cache, ends, **paging))
+            heads = out, out[:, :2], out[:, 2:4], weight, weight, angles, angles
+            out = after(qk.qk_norm_rope(*heads, *cache, slots, pages=pages))
+            out = after(qk.attention(out, *cache, ends, **paging))
+            after(qk.rmsnorm(cache, weight, out=cache))
+            out = after(qk.rmsnorm(after(qk.attention(out, *cache, ends, **paging)), weight))
+        return out, cache
+
+    expected = chain(torch.cuda.synchronize)
+    assert expected[0].isfinite().all()
+    graph, results = captured(lambda: chain(lambda: None))
+    for _ in range(10):
+        graph.replay()
+        assert_all_same_bits(results, expected)
+
+
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer(cuda, tool, monkeypatch):
     if not shutil.which("compute-sanitizer"):

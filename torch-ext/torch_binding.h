@@ -23,7 +23,9 @@ using Operations = std::vector<Operation>;
 
 Operations attention_operations();
 Operations gemm_operations();
+Operations recording_operations();
 Operations rmsnorm_operations();
 Operations sampling_operations();
+Operations step_operations();
 
 }  // namespace qk::binding

@@ -32,6 +32,16 @@ Rows rows_to_read(Tensor& tensor) {
   return *rows_in_place(tensor);
 }
 
+Indices indices_to_read(const char* name, Tensor& tensor) {
+  const DType dtype = real_dtype({name, tensor});
+  if (!is_integer(dtype)) refuse(name, " must have an integer dtype, got ", describe_dtype(tensor));
+  if (dtype != DType::kI32 && dtype != DType::kI64) {
+    tensor = torch::stable::to(tensor, ScalarType::Long);
+  }
+  const Sizes strides = tensor.strides();
+  return {tensor.data_ptr(), strides[0], strides.size() > 1 ? strides[1] : 0, dtype != DType::kI32};
+}
+
 int64_t count_rows(const Tensor& tensor) {
   const Sizes sizes = tensor.sizes();
   int64_t rows = 1;

@@ -1,59 +1,95 @@
-// The two steps of attention when each sequence has one new token, in fp16 or bf16.
+// Causal grouped-query attention over a paged or dense cache, and the step that fills that cache.
 #pragma once
 
+#include "attention/cache.h"
 #include "common/gpu.h"
-#include "common/types.h"
+#include "common/threads.h"
 
 namespace qk {
 
-// A head's size is a multiple of kHeadDimStep, so that each half of it is whole vectors.
+// The tensor cores serve 16-bit heads of up to kMaxHeadDim values, in steps of kHeadDimStep. Such
+// heads must start on 16-byte boundaries.
 constexpr int kMaxHeadDim = 128;
 constexpr int kHeadDimStep = 16;
 
-// [batch, heads, head_dim], or a cache's [batch, heads, capacity, head_dim]. Each head's values are
-// dense and start on a 16-byte boundary.
-struct Heads {
-  void* data;
-  int64_t batch_stride, head_stride, slot_stride;
-
-  template <class T>
-  QK_HOST_DEVICE T* at(int batch, int head, int slot = 0) const {
-    return static_cast<T*>(data) + batch * batch_stride + head * head_stride + slot * slot_stride;
-  }
-};
+// A page of a table holds a multiple of this many tokens.
+constexpr int kOctet = 8;
 
 struct AttentionShape {
   DType dtype;
-  int batch, q_heads, kv_heads, head_dim, capacity;
+  int tokens, q_heads, kv_heads, head_dim;
+
+  QK_HOST_DEVICE int group() const { return q_heads / kv_heads; }
+
+  bool suits_tensor_cores() const {
+    return is_half(dtype) && head_dim <= kMaxHeadDim && head_dim % kHeadDimStep == 0;
+  }
 };
 
-// Normalises and rotates q into `out` and k into the cache, and copies v there. A sequence whose
-// slot is outside the cache writes nothing to it, and gets NaN for q.
-struct QkNormRopeArgs {
+// Normalises and rotates q into `out` and k into the cache, and copies v there. A token whose place
+// is outside the cache writes nothing to it, and gets NaN for q.
+struct AppendArgs {
   AttentionShape shape;
   float eps;
-  Heads out, q, k, v, k_cache, v_cache;
-  Heads cos, sin;  // one head
-  const void* q_weight;
+  bool fp32_rope;
+  Heads out, q, k, v;
+  Heads cos, sin;        // one head
+  const void* q_weight;  // both, or neither for no norm
   const void* k_weight;
-  const int64_t* slots;
+  Cache cache;
+  Indices pages;  // without them, token t goes to page t
+  Indices slots;
+
+  struct Place {
+    int64_t page, slot;
+    bool exists;
+  };
+
+  QK_HOST_DEVICE Place place_of(int token) const {
+    const int64_t page = pages ? pages[token] : token, slot = slots[token];
+    return {page, slot, cache.has_page(page) && slot >= 0 && slot < cache.page_size};
+  }
+
+  // One of a token's heads, counted through q, k and v.
+  template <class T>
+  struct Head {
+    const T* source;
+    T* target;
+    const T* weights;
+    bool is_q, is_v;
+  };
+
+  QK_HOST_DEVICE int count_heads() const { return shape.q_heads + 2 * shape.kv_heads; }
+
+  template <class T>
+  QK_HOST_DEVICE Head<T> head_of(int token, int index, const Place& place) const {
+    const bool is_q = index < shape.q_heads, is_v = index >= shape.q_heads + shape.kv_heads;
+    const int head = index - (is_q ? 0 : shape.q_heads) - (is_v ? shape.kv_heads : 0);
+    const Heads &source = is_q ? q : is_v ? v : k, &stored = is_v ? cache.values : cache.keys;
+    return {source.at<T>(token, head),
+            is_q ? out.at<T>(token, head) : stored.at<T>(place.page, head, place.slot),
+            static_cast<const T*>(is_q ? q_weight : k_weight), is_q, is_v};
+  }
 };
 
-void qk_norm_rope_cuda(const QkNormRopeArgs& args, const Stream& stream);
+void append_cpu(const AppendArgs& args, int64_t first_token, int64_t end_token);
 
-// Sequence b attends to the slots from starts[b] up to ends[b]. It gets NaN if there are none, or
-// if they are not all inside the cache.
-struct DecodeAttentionArgs {
+void append_cuda(const AppendArgs& args, const Stream& stream);
+
+// The rows of a sequence that is not valid, or that has a page outside the cache, get NaN. So do
+// rows that no sequence owns.
+struct AttentionArgs {
   AttentionShape shape;
   float scale;
-  Heads out, q, k_cache, v_cache;
-  const int64_t* starts;  // optional
-  const int64_t* ends;
-  float* scratch;
+  Heads out, q;
+  Cache cache;
+  Batch batch;
 };
 
-int64_t decode_attention_scratch_floats(const AttentionShape& shape);
+void attention_cpu(const AttentionArgs& args, ParallelFor parallel_for);
 
-void decode_attention_cuda(const DecodeAttentionArgs& args, const Stream& stream);
+int64_t attention_scratch_bytes(const AttentionArgs& args, const Gpu& gpu);
+
+void attention_cuda(const AttentionArgs& args, void* scratch, const Stream& stream);
 
 }  // namespace qk

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 
 namespace qk {
 
@@ -34,10 +35,19 @@ struct Gpu {
 // The current device, whose index this is. Throws if the build has no code for it.
 const Gpu& current_gpu(int index);
 
+class Graph;
+
 struct Stream {
   const Gpu& gpu;
   void* handle;
+  Graph* recording;  // if there is one, launches are added to it and do not run
 };
+
+// A chain of launches that can run many times. It is built node by node: unlike capturing a stream,
+// that involves no other thread, stream, allocator or random generator.
+std::shared_ptr<Graph> new_graph();
+
+void replay(Graph& graph, const Stream& stream);
 
 // Copies host memory to the device inside kernel arguments. Unlike a memcpy it never waits, needs
 // no pinned memory, can be captured in a graph, and is done with `source` on return.

@@ -13,16 +13,6 @@ namespace {
 // Never runs. Its attributes tell which of the build's architectures the driver chose.
 __global__ void probe() {}
 
-// Lets a query be made for the first time while a graph is being captured.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
 cudaLaunchAttribute cluster_attribute(int size) {
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeClusterDimension;
@@ -119,6 +109,7 @@ void allow_all_shared_memory(const void* kernel, const Gpu& gpu) {
 
 void launch_kernel(const void* kernel, const LaunchShape& shape, const Stream& stream,
                    const void* params) {
+  if (stream.recording) return record(*stream.recording, kernel, shape, stream.gpu, params);
   cudaLaunchAttribute attributes[2]{};
   unsigned count = 0;
   if (shape.cluster > 1) attributes[count++] = cluster_attribute(shape.cluster);

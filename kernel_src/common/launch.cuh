@@ -12,6 +12,16 @@ namespace qk {
 // Throws std::runtime_error, after clearing the error so that it does not surface elsewhere.
 void check_cuda(cudaError_t status, const char* action);
 
+// Lets this thread make calls that CUDA otherwise forbids while any stream is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 struct LaunchShape {
   dim3 grid;
   dim3 block;
@@ -20,6 +30,9 @@ struct LaunchShape {
 };
 
 void allow_all_shared_memory(const void* kernel, const Gpu& gpu);
+
+void record(Graph& graph, const void* kernel, const LaunchShape& shape, const Gpu& gpu,
+            const void* params);
 
 void launch_kernel(const void* kernel, const LaunchShape& shape, const Stream& stream,
                    const void* params);

@@ -8,6 +8,9 @@ namespace qk {
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xFFFFFFFFu;
 
+QK_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+QK_DEVICE int warp_index() { return threadIdx.x / kWarpSize; }
+
 // For a value that all lanes have. Tells the compiler so, and stops it from working the value out
 // again inside a loop.
 template <class T>

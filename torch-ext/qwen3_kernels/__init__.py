@@ -1,7 +1,7 @@
 """RMSNorm, GEMM, sampling and decoding kernels for Qwen3, with the same bits at any batch size."""
 
 from . import layers
-from ._functional.attention import decode_attention, qk_norm_rope
+from ._functional.attention import attention, decode_attention, qk_norm_rope
 from ._functional.gemm import gemm, gemm_add, gemm_qkv, gemm_swiglu
 from ._functional.native import ops
 from ._functional.rmsnorm import add_rmsnorm, rmsnorm
@@ -10,6 +10,7 @@ from ._transformers.generate import generate
 
 __all__ = [
     "add_rmsnorm",
+    "attention",
     "decode_attention",
     "gemm",
     "gemm_add",

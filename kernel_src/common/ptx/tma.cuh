@@ -24,6 +24,10 @@ QK_DEVICE void publish_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+QK_DEVICE void barrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 QK_DEVICE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
@@ -89,6 +93,15 @@ QK_DEVICE void tma_load(uint32_t target, const CUtensorMap& map, Corner at, uint
       : "memory");
 }
 
+// From a tensor of four dimensions.
+QK_DEVICE void tma_load(uint32_t target, const CUtensorMap& map, int4 at, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier)
+      : "memory");
+}
+
 // Delivers to the same address, and signals the same barrier, in each block whose bit is set.
 QK_DEVICE void tma_multicast(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier,
                              uint64_t policy, int blocks) {
@@ -99,7 +112,7 @@ QK_DEVICE void tma_multicast(uint32_t target, const CUtensorMap& map, Corner at,
       : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine.
+// Makes this thread's writes to shared memory visible to the copy engine and to wgmma.
 QK_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 QK_DEVICE void tma_store(const CUtensorMap& map, Corner at, uint32_t source) {

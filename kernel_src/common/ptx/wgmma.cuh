@@ -1,4 +1,4 @@
-// Hopper's warpgroup-wide matrix instructions, with both operands in shared memory.
+// Hopper's warpgroup-wide matrix instructions, and what warpgroups need to work together.
 #pragma once
 
 #include <type_traits>
@@ -29,9 +29,35 @@ QK_DEVICE void pin(float (&d)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
+template <int N>
+QK_DEVICE void pin(uint32_t (&operand)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(operand[i])::"memory");
+}
+
 // Barrier 0 is the block's, and 1 is that of sync_warps.
 QK_DEVICE void warpgroup_sync(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 2) : "memory");
+}
+
+// Two warpgroups take turns: each waits for its own, and later passes it to the other.
+QK_DEVICE void wait_for_turn(int warpgroup) {
+  asm volatile("bar.sync %0, 256;" ::"r"(warpgroup + 2) : "memory");
+}
+
+QK_DEVICE void pass_turn_to(int warpgroup) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup + 2) : "memory");
+}
+
+// Each sets how many registers the threads of this warpgroup have, out of the block's.
+template <int kRegisters>
+QK_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+QK_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 // Both store two 8x8 blocks of 16-bit accumulators. Lanes 0-15 give the addresses of the 16 rows.
@@ -166,5 +192,33 @@ QK_DEFINE_WGMMA(232)
 QK_DEFINE_WGMMA(240)
 QK_DEFINE_WGMMA(248)
 QK_DEFINE_WGMMA(256)
+
+#define QK_WGMMA_FROM_REGISTERS(N, TYPE, A, TRANSPOSED)                                       \
+  asm volatile(                                                                               \
+      "{\n.reg .b64 b;\n.reg .pred p;\nmov.b64 b, {%0, 0x40000040};\nsetp.ne.b32 p, %1, 0;\n" \
+      "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" QK_NAMES_##N       \
+      "}, {" A "}, b, p, 1, 1, " TRANSPOSED ";\n}"                                            \
+      : "+r"(b), "+r"(adds), QK_VALUES_##N                                                    \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"(int(kTransposed)))
+
+// The same with each warp's rows of `a` in registers, as ptx::mma has them. Unless it `adds`, the
+// product replaces d. With kTransposed, b is stored as [16xN], in panels of 64 columns.
+#define QK_DEFINE_WGMMA_FROM_REGISTERS(N, A, TRANSPOSED)                                  \
+  template <class T, bool kTransposed>                                                    \
+  QK_DEVICE void wgmma(float (&d)[N / 2], const uint32_t (&a)[4], uint32_t b, int adds) { \
+    if constexpr (std::is_same_v<T, F16>) {                                               \
+      QK_WGMMA_FROM_REGISTERS(N, "f16", A, TRANSPOSED);                                   \
+    } else {                                                                              \
+      QK_WGMMA_FROM_REGISTERS(N, "bf16", A, TRANSPOSED);                                  \
+    }                                                                                     \
+  }
+
+QK_DEFINE_WGMMA_FROM_REGISTERS(64, "%34,%35,%36,%37", "%38")
+QK_DEFINE_WGMMA_FROM_REGISTERS(128, "%66,%67,%68,%69", "%70")
+
+// A transposed operand's name also says how far apart its panels are.
+QK_DEVICE uint32_t wgmma_panels(uint32_t address, int panel_bytes) {
+  return wgmma_operand(address) | panel_bytes / kOperandUnit << 16;
+}
 
 }  // namespace qk::ptx

@@ -1,146 +1,119 @@
-"""model.generate with our decode loop. transformers prepares the call and runs the prefill."""
+"""model.generate on our engine. transformers prepares the call, and computes nothing."""
 
-import contextlib
 import inspect
-import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Optional
 
-import torch
 from torch import Tensor
 
-from .._engine.decoder import Decoder
-from .._engine.graph import capture
+from .._engine import loop
+from .._engine.cache import Dense
+from .._engine.prefill import CHUNK_TOKENS
 from .._engine.weights import Weights
 from . import checks
 from .inspector import uncompiled
+from .prompts import read_prompts
 from .reading import check_transformers, read_weights
-from .refusal import refuse
-from .sequences import Sequences
+from .rules import Extras, Scores, read_rules
 
 
-def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """As `model.generate(*args, **kwargs)`, for a dense Qwen3 model.
+def generate(
+    model: Any,
+    *args: Any,
+    seeds: Any = None,
+    output_logprobs: bool = False,
+    presence_penalty: Optional[float] = None,
+    frequency_penalty: Optional[float] = None,
+    **kwargs: Any,
+) -> Any:
+    """As `model.generate(*args, **kwargs)`, for a dense Qwen3, Qwen2 or Llama model.
 
-    On a GPU each step after the prefill is one CUDA graph of this package's kernels. What that
-    cannot do exactly raises NotImplementedError before any work.
+    With `seeds`, one integer for each returned row, a row depends only on its prompt, the settings
+    and its seed. `output_logprobs` returns an object with `sequences` and `logprobs`. The penalties
+    are OpenAI's, and default to the generation config's. What cannot be done exactly raises
+    NotImplementedError before any work.
     """
     check_transformers()
+    from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
+
     model = uncompiled(model)
     weights = read_weights(model)
-    _check_decoder_serves(model, weights)
-    arguments = dict(inspect.signature(model.generate).bind(*args, **kwargs).arguments)
+    _, *given = (
+        inspect.signature(GenerationMixin.generate).bind(model, *args, **kwargs).arguments.items()
+    )
+    arguments = dict(given)
     options = arguments.pop("kwargs", {})
-    # transformers hands neither of these to a custom loop.
-    streamer, tokenizer = arguments.pop("streamer", None), options.pop("tokenizer", None)
-    config, inputs = model._prepare_generation_config(arguments.get("generation_config"), **options)
-    checks.check_arguments(arguments, config, inputs)
-    generation = sys.modules["transformers.generation.utils"]
-
+    config, inputs = checks.check_arguments(model, arguments, options)
+    extras = Extras(
+        seeds,
+        bool(output_logprobs),
+        checks.penalty("presence_penalty", presence_penalty, config),
+        checks.penalty("frequency_penalty", frequency_penalty, config),
+        list(arguments.get("logits_processor") or []),
+        # transformers hands neither this nor the tokenizer to a custom loop.
+        arguments.pop("streamer", None),
+    )
+    tokenizer = options.pop("tokenizer", None)
     if config.stop_strings is not None and tokenizer is not None:
-        stop = generation.StopStringCriteria(tokenizer, config.stop_strings)
+        stop = StopStringCriteria(tokenizer, config.stop_strings)
         others = arguments.get("stopping_criteria") or []
-        arguments["stopping_criteria"] = generation.StoppingCriteriaList([*others, stop])
+        arguments["stopping_criteria"] = StoppingCriteriaList([*others, stop])
         options["stop_strings"] = None
-    # The loop always has a cache, of fixed size between growths, whatever these two ask for.
-    if not config.use_cache or config.cache_implementation is not None:
-        options.update(use_cache=True, cache_implementation=None)
+    has_cache = _cache_in(inputs) is not None
+    gives_cache = has_cache or bool(config.return_dict_in_generate and config.use_cache)
+    if config.cache_implementation is not None and (has_cache or not gives_cache):
+        options["cache_implementation"] = None
 
-    def loop(
-        model: Any,
-        input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        **model_kwargs: Any,
-    ) -> Any:
-        rules = logits_processor, stopping_criteria, generation_config
-        on_gpu = model.device.type == "cuda"
-        with torch.cuda.device(model.device) if on_gpu else contextlib.nullcontext():
-            sequences = _run(model, input_ids, rules, model_kwargs, streamer)
-        if not generation_config.return_dict_in_generate:
-            return sequences.result()
-        name = _cache_name(model_kwargs)
-        return generation.GenerateDecoderOnlyOutput(
-            sequences=sequences.result(),
-            scores=sequences.scores,
-            logits=sequences.logits,
-            **{name: model_kwargs[name] if config.use_cache else None},
-        )
+    def run(model: Any, input_ids: Tensor, **prepared: Any) -> Any:
+        return _run(weights, input_ids, extras, gives_cache, **prepared)
 
-    arguments["custom_generate"] = loop
-    return model.generate(**arguments, **options)
+    arguments["custom_generate"] = run
+    # The class's, since the model's own may be this function.
+    return type(model).generate(model, **arguments, **options)
 
 
-def _check_decoder_serves(model: Any, weights: Weights) -> None:
-    for layer in weights.layers:
-        if layer.q_norm is None:
-            refuse(f"the architecture {type(model).__name__}, only Qwen3ForCausalLM")
-        if layer.down.bias is not None:
-            refuse("a bias on down_proj")
-        if len({part.bias is None for part in (layer.q, layer.k, layer.v)}) > 1:
-            refuse("a bias on only some of q_proj, k_proj and v_proj")
-
-
-def _cache_name(model_kwargs: dict[str, Any]) -> str:
-    return next(name for name in checks.CACHE_NAMES if model_kwargs.get(name) is not None)
+def _cache_in(inputs: dict[str, Any]) -> Any:
+    return next((inputs[name] for name in checks.CACHE_NAMES if inputs.get(name) is not None), None)
 
 
 def _run(
-    model: Any,
-    prompt: Tensor,
-    rules: tuple[Any, Any, Any],
-    model_kwargs: dict[str, Any],
-    streamer: Any,
-) -> Sequences:
-    mask = model_kwargs.get("attention_mask")
-    starts = None if mask is None else checks.count_left_padding(mask).to(model.device)
-    if streamer is not None:
-        streamer.put(prompt.cpu())
-    logits = (
-        model._prefill(prompt, rules[2], model_kwargs).logits[:, -1].to(torch.float32, copy=True)
+    weights: Weights,
+    ids: Tensor,
+    extras: Extras,
+    gives_cache: bool,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **inputs: Any,
+) -> Any:
+    config, cache = generation_config, _cache_in(inputs) if gives_cache else None
+    prompts = read_prompts(weights, ids, inputs, cache, config)
+    scores = Scores(config)
+    rules = read_rules(
+        weights, ids, prompts, logits_processor, stopping_criteria, config, extras, scores
     )
-    sequences = Sequences(prompt, logits, *rules)
-    positions = (
-        model_kwargs["position_ids"][:, -1].to(model.device, torch.int64).expand(len(prompt)) + 1
+    if cache is not None:  # it has a column for every step of every row
+        rules = rules._replace(computes_ended_rows=True)
+    chunk_tokens = min(CHUNK_TOKENS, (config.prefill_chunk_size or CHUNK_TOKENS) * len(ids))
+
+    def extend_cache(layers: Iterator[Dense]) -> None:
+        for index, (keys, values) in enumerate(layers):
+            cache.update(keys, values, index)
+
+    if extras.streamer is not None:
+        extras.streamer.put(ids.cpu())
+    texts = loop.generate(
+        weights, prompts, rules, chunk_tokens, None if cache is None else extend_cache
     )
-    cache = model_kwargs[_cache_name(model_kwargs)]
-    decoder = Decoder(model, cache, positions, starts, sequences.most_tokens - 1)
+    if extras.streamer is not None:
+        extras.streamer.end()
+    if not config.return_dict_in_generate and not extras.with_logprobs:
+        return texts.sequences()
+    from .outputs import make_output
 
-    def step() -> None:
-        decoder.forward(sequences.tokens, logits)
-        if not sequences.needs_host:
-            sequences.choose(logits, decoder.steps)
-
-    replay = step
-
-    def advance() -> None:
-        nonlocal replay
-        if decoder.prepare() and logits.is_cuda:
-            replay = capture(step)
-        replay()
-
-    # A GPU starts each step before the host has seen the last one's tokens, so it never idles. If
-    # they end the text, that step is dropped.
-    runs_ahead = logits.is_cuda and not decoder.rope_follows_length
-    sequences.choose(logits, 0)
-    steps = 0
-    try:
-        while True:
-            sequences.send()
-            if runs_ahead and steps + 1 < sequences.most_tokens:
-                advance()
-            tokens, is_over = sequences.receive()
-            if streamer is not None:
-                streamer.put(tokens)
-            if is_over:
-                break
-            if not runs_ahead:
-                advance()
-            steps += 1
-            if sequences.needs_host:
-                sequences.choose(logits, decoder.steps)
-    finally:
-        decoder.publish(steps)
-    if streamer is not None:
-        streamer.end()
-    return sequences
+    return make_output(
+        texts.sequences(),
+        texts.logprobs() if extras.with_logprobs else None,
+        scores,
+        cache if config.return_dict_in_generate else None,
+    )

@@ -1,0 +1,31 @@
+"""Repeating a step's launches without Python."""
+
+import weakref
+from typing import Callable
+
+import torch
+from torch import Tensor
+
+from .._functional.library import ops
+
+_replay = ops.replay_recording.default
+
+
+class Recording:
+    """Of the launches of `work`, which do not run until it is replayed. `work` may use only this
+    package's kernels, on tensors that outlive the recording or that it returns."""
+
+    def __init__(self, device: torch.device, work: Callable[[], tuple[Tensor, ...]]) -> None:
+        self._device = torch.empty(0, device=device)
+        weakref.finalize(self, ops.forget_recording, self._device, id(self)).atexit = False
+        try:
+            ops.start_recording(self._device, id(self))
+            self._results = work()
+            ops.stop_recording(self._device)
+        except BaseException:  # unlike `finally`, this covers an interrupt of the line above
+            ops.stop_recording(self._device)
+            raise
+
+    def __call__(self) -> tuple[Tensor, ...]:
+        _replay(self._device, id(self))
+        return self._results
