@@ -10,7 +10,7 @@ import torch
 from . import report
 from .timer import Point
 
-SUITES = ("rmsnorm", "gemm", "sampling", "host", "generate")
+SUITES = ("rmsnorm", "gemm", "sampling", "host", "generate", "attention", "first_token", "rollouts")
 LIBRARIES = ("transformers", "flashinfer-python", "liger-kernel")
 
 

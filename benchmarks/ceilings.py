@@ -1,4 +1,4 @@
-"""What this GPU's memory can do, in bytes a microsecond."""
+"""What this GPU can do. Bandwidths are in bytes a microsecond."""
 
 from functools import cache
 
@@ -35,3 +35,11 @@ def copy_bandwidth() -> float:
         "neg": lambda _: torch.neg(source, out=target),
     }
     return 2 * _BYTES / min(time_on_gpu(copies, 1, 4).values())
+
+
+@cache
+def product_rate() -> float:
+    """Operations a microsecond of cuBLAS, on random bf16 matrices."""
+    size = 8192
+    a, b, out = torch.randn(3, size, size, dtype=torch.bfloat16, device="cuda")
+    return 2 * size**3 / time_on_gpu({"mm": lambda _: torch.mm(a, b.T, out=out)}, 1, 4)["mm"]

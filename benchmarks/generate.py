@@ -5,9 +5,7 @@ side by side, and are timed one at a time. Together they need about 70 GB of GPU
 """
 
 import multiprocessing
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -18,7 +16,7 @@ from tests.package import qk
 
 from .ceilings import read_bandwidth
 from .models import QWEN3, SAMPLING_DEFAULTS, VOCABULARY
-from .timer import OURS, Point
+from .timer import OURS, Point, time_call, time_whole_calls
 
 CASES = [("8B", 1, 128), ("0.6B", 1, 128), ("8B", 16, 128), ("8B", 1, 8192)]  # size, batch, prompt
 NEW_TOKENS = 512
@@ -34,18 +32,10 @@ def random_model(size: str) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def _microseconds(generate: Callable[[], torch.Tensor], prompt: int) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    text = generate()
-    torch.cuda.synchronize()
-    assert text.shape[1] == prompt + NEW_TOKENS
-    return (time.perf_counter() - start) * 1e6
-
-
-def _check(model: Any, ids: torch.Tensor) -> None:
+def check(model: Any) -> None:
+    ids = torch.randint(1, VOCABULARY, (1, 128), device="cuda")
     output = qk.generate(
-        model, ids[:1, :128], max_new_tokens=4, return_dict_in_generate=True, output_logits=True
+        model, ids, max_new_tokens=4, return_dict_in_generate=True, output_logits=True
     )
     with torch.no_grad():
         expected = model(output.sequences[:, :-1], logits_to_keep=4).logits[0]
@@ -69,18 +59,14 @@ def _time_case(size: str, batch: int, prompt: int, together: Any, alone: Any) ->
     torch.cuda.synchronize()
     together.wait()
     with alone:
-        first = _microseconds(contenders[OURS], prompt)
+        first = time_call(contenders[OURS])
     together.wait()
-    _check(model, ids)
-    contenders[PEER]()
+    check(model)
+    assert all(call().shape[1] == prompt + NEW_TOKENS for call in contenders.values())
     together.wait()
     with alone:
-        rounds = [
-            {name: _microseconds(call, prompt) for name, call in contenders.items()}
-            for _ in range(3)
-        ]
+        times = time_whole_calls(contenders, rounds=3)
         bandwidth = read_bandwidth()
-    times = {name: statistics.median(result[name] for result in rounds) for name in contenders}
     read = sum(p.nbytes for p in [*model.model.layers.parameters(), model.lm_head.weight])
     notes = {
         "tokens/s": batch * NEW_TOKENS / times[OURS] * 1e6,

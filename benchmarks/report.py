@@ -17,7 +17,7 @@ def _number(value: float) -> str:
 
 def cells(point: Point) -> dict[str, str]:
     times = {f"{name} (us)": value for name, value in point.times.items()}
-    figures = times | {"speed-up": point.speedup} | point.notes
+    figures = times | ({"speed-up": point.speedup} if point.peers else {}) | point.notes
     return {k: str(v) for k, v in point.case.items()} | {k: _number(v) for k, v in figures.items()}
 
 
@@ -25,12 +25,14 @@ def _table(title: str, points: list[Point]) -> str:
     rows = [cells(point) for point in points]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
-    speedups = [point.speedup for point in points]
-    summary = (
-        f"Speed-up over the fastest peer: {statistics.geometric_mean(speedups):.2f} in geometric "
-        f"mean, {min(speedups):.2f} at worst."
-    )
-    return "\n".join([f"## {title}\n\n{summary}\n", *(f"| {' | '.join(line)} |" for line in lines)])
+    parts = [f"## {title}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+    if speedups := [point.speedup for point in points if point.peers]:
+        mean, worst = statistics.geometric_mean(speedups), min(speedups)
+        summary = (
+            f"Speed-up over the fastest peer: {mean:.2f} in geometric mean, {worst:.2f} at worst."
+        )
+        parts.insert(1, summary)
+    return "\n\n".join(parts)
 
 
 def _plot_gemm(points: list[Point], card: str) -> Figure:

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -24,10 +25,13 @@ class Point:
     notes: dict[str, float] = field(default_factory=dict)
 
     @property
+    def peers(self) -> list[float]:
+        return [value for name, value in self.times.items() if not name.startswith(OURS)]
+
+    @property
     def speedup(self) -> float:
         """Over the fastest peer."""
-        peers = [value for name, value in self.times.items() if not name.startswith(OURS)]
-        return min(peers) / self.times[OURS]
+        return min(self.peers) / self.times[OURS]
 
 
 def count_sets(set_bytes: int) -> int:
@@ -35,8 +39,8 @@ def count_sets(set_bytes: int) -> int:
     return max(2, min(128, -(-(256 << 20) // set_bytes)))
 
 
-def _medians(rounds: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-    results = [{name: measure() for name, measure in rounds.items()} for _ in range(ROUNDS)]
+def _medians(rounds: Mapping[str, Callable[[], float]], count: int = ROUNDS) -> dict[str, float]:
+    results = [{name: measure() for name, measure in rounds.items()} for _ in range(count)]
     return {name: statistics.median(result[name] for result in results) for name in rounds}
 
 
@@ -81,3 +85,18 @@ def time_on_host(contenders: Contenders, calls: int) -> dict[str, float]:
         return measure
 
     return _medians({name: loop(contender) for name, contender in contenders.items()})
+
+
+def time_call(call: Callable[[], object]) -> float:
+    """Wall time, from an idle GPU to an idle GPU."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e6
+
+
+def time_whole_calls(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    for call in calls.values():
+        call()
+    return _medians({name: partial(time_call, call) for name, call in calls.items()}, rounds)
