@@ -211,6 +211,28 @@ def test_a_tiny_temperature_draws_among_the_best(device, temperature, filters):
     assert qk.sample(logits, temperature=temperature, **filters).unique().tolist() == [1, 3]
 
 
+@pytest.mark.parametrize(
+    ("base", "step"), [(1e7, 1), (-1e7, 1), (30, 2**-19), (2.0**100, 2.0**77), (0, 2**-90)]
+)
+@pytest.mark.parametrize("vocabulary", [6, 40_000])
+def test_only_differences_over_the_temperature_matter(device, base, step, vocabulary):
+    """Logits that are neighbours in fp32, at a temperature as small as the step between them."""
+    steps = -torch.randint(8, (vocabulary,), device=device).double()
+    moved = (base + step * steps).float()
+    assert torch.equal((moved.double() - base) / step, steps)
+    seeds = seeds_for(200 if vocabulary < 100 else 3, device)
+    for filters in [*FILTERS, {"min_p": 0.2}, {"top_k": 4, "min_p": 0.5}]:
+        probs = reference.distribution(steps, **filters)
+        expected = qk.sample(steps.float().expand(len(seeds), -1), seeds=seeds, **filters)
+        assert expected[0] == reference.draw(probs, seed=0)
+        scaled = {**filters, "temperature": step * filters.get("temperature", 1), "seeds": seeds}
+        rows = moved.expand(len(seeds), -1)
+        assert_same_bits(qk.sample(rows, **scaled), expected)
+        ids, logprobs = qk.sample(rows, return_logprob=True, **scaled)
+        assert_same_bits(ids, expected)
+        torch.testing.assert_close(logprobs.double(), probs[ids].log(), atol=2e-5, rtol=1e-6)
+
+
 def test_top_k_that_filters_nothing(device):
     logits, seeds = torch.randn(4, 3000, device=device), seeds_for(4, device)
     expected = qk.sample(logits, seeds=seeds)

@@ -50,6 +50,14 @@ def test_frequencies_and_that_a_two_percent_bias_would_show(device, draws, filte
     )
 
 
+@pytest.mark.parametrize("filters", [{}, {"top_k": 2}, {"top_p": 0.95}, {"min_p": 0.1}], ids=str)
+@pytest.mark.parametrize("best", [1e7, -1e7])
+def test_frequencies_of_large_logits(device, best, filters):
+    logits = torch.tensor([best, best - 2, best - 50], device=device)
+    ids = qk.sample(logits.expand(50_000, -1), **filters)
+    assert p_value(ids, torch.tensor([0.8808, 0.1192, 0])) > SIGNIFICANCE
+
+
 def test_frequencies_from_probabilities(device, draws):
     probs = torch.rand(40, device=device) * 5
     ids = qk.top_k_sampling_from_probs(probs.expand(draws, -1), 25)

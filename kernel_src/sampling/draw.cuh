@@ -16,14 +16,16 @@ struct Storage {
   SelectStorage select;
   Key list[kListCapacity];
   alignas(16) uint32_t squad_best[kSquads];
-  Mailboxes extremes_boxes, leader_boxes, mass_boxes;
+  Mailboxes<Extremes> extremes_boxes;
+  Mailboxes<Standing> leader_boxes;
+  Mailboxes<uint64_t> mass_boxes;
   Rule rule;
   bool from_probs;
   int64_t* id;                              // where the results go
   float* logprob;                           // optional
   uint16_t wanted[kMaxPieces * kWarpSize];  // groups
   int listed, wanted_count;
-  uint32_t best, bound, bar;  // ordinals
+  uint32_t best, bound, lead_to_beat;  // ordinals
   bool bound_is_tight;
 };
 static_assert(sizeof(Storage) <= 99 << 10, "the most that sm_86 gives a block");
@@ -40,7 +42,8 @@ QK_DEVICE Race new_race() { return {rule().noise, storage().from_probs, rule().t
 // so that nearly all tokens fail Race::may_lead and need not enter.
 class SharedRace : public Race {
  public:
-  // Starts from a few tokens, those that are admitted(score, id). storage().bar must be zero.
+  // Starts from a few tokens, those that are admitted(score, id). storage().lead_to_beat must
+  // be zero.
   template <class Few, class Admitted>
   QK_DEVICE SharedRace(const Few& few, bool from_probs, Admitted admitted)
       : Race(rule().noise, from_probs, rule().temperature) {
@@ -53,12 +56,16 @@ class SharedRace : public Race {
     share();
   }
 
+  QK_DEVICE void enter(float score, uint32_t id) { leader.include(standing(score, id)); }
+
   // For all lanes of a warp: takes up the best lead that the block has.
   QK_DEVICE void share() {
-    uint32_t lead = __reduce_max_sync(kAllLanes, uint32_t(leader() >> 32));
-    if (lane() == 0) lead = max(lead, atomicMax(&storage().bar, lead));
-    raise_bar(make_key(warp_uniform(lead), 0));
+    uint32_t lead = __reduce_max_sync(kAllLanes, ordinal_of(leader.lead));
+    if (lane() == 0) lead = max(lead, atomicMax(&storage().lead_to_beat, lead));
+    set_lead_to_beat(from_ordinal(warp_uniform(lead)));
   }
+
+  Standing leader;  // of the tokens that this thread has entered
 };
 
 // These need storage().best, the ordinal of the row's best score.
@@ -98,7 +105,7 @@ QK_DEVICE_CALL Key find_cut_in_list(Search search, int count) {
 
 // Of the survivors that one thread has seen.
 struct Tally {
-  Standing leader = 0;
+  Standing leader;
   uint64_t mass = 0;
 };
 
@@ -116,17 +123,15 @@ QK_DEVICE_CALL void finish(Row<T> row, Team team, Tally tally, Key floor, int co
   for (int i = threadIdx.x; i < count; i += kThreads) {
     const Key key = storage().list[i];
     if (key < floor || key < min_p_floor(rule(), row_masses())) continue;
-    Race race = new_race();
-    race.enter(score_of(key), id_of(key));
-    tally.leader = higher(tally.leader, race.leader());
+    tally.leader.include(new_race().standing(score_of(key), id_of(key)));
     if (with_mass) tally.mass += row_masses()(score_of(key));
   }
-  team.contribute(storage().leader_boxes, tally.leader, Maximum());
-  if (with_mass) team.contribute(storage().mass_boxes, tally.mass, Sum());
+  team.contribute(storage().leader_boxes, tally.leader);
+  if (with_mass) team.contribute(storage().mass_boxes, tally.mass);
   team.sync();
   if (warp() > 0) return;
-  tally.leader = team.combined(storage().leader_boxes, Maximum());
-  if (with_mass) tally.mass = team.combined(storage().mass_boxes, Sum());
+  tally.leader = team.combined(storage().leader_boxes);
+  if (with_mass) tally.mass = team.combined(storage().mass_boxes);
   if (team.leads()) write_winner(row, tally);
 }
 

@@ -113,7 +113,9 @@ class Masses {
 
   // Keeps the tokens with at least 2^log2_ratio of the best one's probability.
   QK_HOST_DEVICE Key floor_at(float log2_ratio) const {
-    return floor_of(best_ + log2_ratio / per_logit_);
+    const float gap = log2_ratio / per_logit_, least = best_ + gap;
+    // Large logits lie far apart, and the nearest one may be well short of the ratio.
+    return floor_of(least - best_ < gap ? next_above(least) : least);
   }
 
   // Tokens below this have no mass, so top-p never keeps them.

@@ -95,8 +95,7 @@ QK_DEVICE void draw_from_short_list(const Row<T>& row, int count) {
   const Key key = storage().list[listed ? threadIdx.x : 0];
   const Masses masses = row_masses();
   const uint64_t mass = masses(score_of(key));
-  Race race = new_race();
-  race.enter(score_of(key), id_of(key));
+  const Standing standing = new_race().standing(score_of(key), id_of(key));
   int rank = 0;
 #pragma unroll 8
   for (int i = 0; i < count; ++i) rank += storage().list[i] > key;
@@ -116,15 +115,18 @@ QK_DEVICE void draw_from_short_list(const Row<T>& row, int count) {
   }
   survives = survives && key >= min_p_floor(rule(), masses);
 
-  uint64_t *leaders = storage().leader_boxes.of_warps, *sums = storage().mass_boxes.of_warps;
-  const Standing leader = warp_max(survives ? race.leader() : 0);
+  Standing* leaders = storage().leader_boxes.of_warps;
+  uint64_t* sums = storage().mass_boxes.of_warps;
+  const Standing leader = across_warp(survives ? standing : Standing{});
   const uint64_t sum = storage().logprob ? warp_sum(survives ? mass : 0) : 0;
   if (lane() == 0) leaders[warp()] = leader, sums[warp()] = sum;
   ptx::sync_warps(warps);
   if (threadIdx.x > 0) return;
   Tally tally{leader, sum};
-  for (int other = 1; other < warps; ++other)
-    tally = {higher(tally.leader, leaders[other]), tally.mass + sums[other]};
+  for (int other = 1; other < warps; ++other) {
+    tally.leader.include(leaders[other]);
+    tally.mass += sums[other];
+  }
   write_winner(row, tally);
 }
 

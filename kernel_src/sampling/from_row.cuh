@@ -28,7 +28,7 @@ QK_DEVICE int merge_lists(const Team& team) {
     }
   }
   team.sync();
-  if (threadIdx.x == 0) storage().listed = storage().bar = 0;
+  if (threadIdx.x == 0) storage().listed = storage().lead_to_beat = 0;
   return total;
 }
 
@@ -67,7 +67,7 @@ QK_DEVICE_CALL Tally race_and_list(Row<T> row, Team team, Key low, Key high, flo
         race.share();
         return !__any_sync(kAllLanes, full);
       });
-  return {race.leader(), mass};
+  return {race.leader, mass};
 }
 
 // Applies one filter, and returns the lowest key that it keeps: only the first block's is right,

@@ -21,6 +21,8 @@ QK_HOST_DEVICE float from_ordinal(uint32_t ordinal) {
   return bit_cast<float>(ordinal ^ (uint32_t(int32_t(~ordinal) >> 31) | 0x80000000u));
 }
 
+QK_HOST_DEVICE float next_above(float score) { return from_ordinal(ordinal_of(score) + 1); }
+
 QK_HOST_DEVICE Key make_key(uint32_t ordinal, uint32_t id) { return Key(ordinal) << 32 | ~id; }
 QK_HOST_DEVICE Key key_of(float score, uint32_t id) { return make_key(ordinal_of(score), id); }
 QK_HOST_DEVICE float score_of(Key key) { return from_ordinal(uint32_t(key >> 32)); }

@@ -64,53 +64,70 @@ QK_HOST_DEVICE float log2_arrival(uint32_t noise) {
   return quick_log2(u < 0x1p-5f ? series : exact);
 }
 
-// Where a token stands, which is higher the earlier it arrives. It carries the noise, which breaks
-// ties and names the token.
-using Standing = uint64_t;
+// Where a token stands. Its lead is score - temperature * ln(arrival time), which is higher the
+// earlier it arrives. Beside a large score fp32 would round the second term away, so what rounding
+// leaves is kept too. The noise breaks ties and names the token.
+struct Standing {
+  float lead = -INFINITY;
+  float remainder = 0;
+  uint32_t noise = 0;
+
+  QK_HOST_DEVICE bool beats(const Standing& other) const {
+    if (lead != other.lead) return lead > other.lead;
+    return remainder > other.remainder || (remainder == other.remainder && noise < other.noise);
+  }
+
+  QK_HOST_DEVICE void include(const Standing& other) {
+    if (other.beats(*this)) *this = other;
+  }
+};
 
 class Race {
  public:
   QK_HOST_DEVICE Race(const Noise& noise, bool from_probs, float temperature)
       : noise_(noise), from_probs_(from_probs), spread_(from_probs ? 1.0f : temperature * kLn2) {}
 
-  // A quick test, which is true of every token that would stand level with the bar or above it. It
-  // rests on the arrival time being at least u.
-  QK_HOST_DEVICE bool may_lead(float score, uint32_t id) const {
-    const uint32_t noise = noise_(id);
-#ifdef __CUDA_ARCH__
-    if (from_probs_) return score > float(noise) * probs_bar_;
-    return fmaf(-spread_, ptx::log2(float(noise)) - kNoiseBits, score) >= bar_;
-#else
-    // Exponents stand in for the logarithms, which are dear here.
-    const float most =
-        from_probs_ ? float(int(bit_cast<uint32_t>(score) >> 23 & 0xFF) - 126) : score;
-    return most + spread_ * float(__builtin_clz(noise | 1) + 3) >= bar_;
-#endif
-  }
-
-  // Sets the bar of may_lead to the standing of a token that is in this race, or in another part of
-  // it.
-  QK_HOST_DEVICE void raise_bar(Standing standing) {
-    bar_ = fmaxf(score_of(standing), -FLT_MAX);
-#ifdef __CUDA_ARCH__
-    probs_bar_ = ptx::exp2(fminf(bar_ - kNoiseBits, 127));
-#endif
-  }
-
-  QK_HOST_DEVICE void enter(float score, uint32_t id) {
+  QK_HOST_DEVICE Standing standing(float score, uint32_t id) const {
     const uint32_t noise = noise_(id);
 #ifdef __CUDA_ARCH__
     const float level = from_probs_ ? __log2f(score) : score;
 #else
     const float level = from_probs_ ? std::log2(score) : score;
 #endif
-    const float lead = fmaf(-spread_, log2_arrival(noise), level);
-    if (lead > lead_ || (lead == lead_ && noise < leader_noise_))
-      lead_ = lead, leader_noise_ = noise;
+    const float delay = log2_arrival(noise), lead = fmaf(-spread_, delay, level);
+    return {lead, fmaf(-spread_, delay, level - lead), noise};
   }
 
-  QK_HOST_DEVICE Standing leader() const { return key_of(lead_, leader_noise_); }
-  QK_HOST_DEVICE uint32_t id_at(Standing standing) const { return noise_.id_with(id_of(standing)); }
+  QK_HOST_DEVICE uint32_t id_at(const Standing& standing) const {
+    return noise_.id_with(standing.noise);
+  }
+
+  // No less than the token's lead, and quicker to find: the arrival time is at least u.
+  QK_HOST_DEVICE float lead_ceiling(float score, uint32_t id) const {
+#ifdef __CUDA_ARCH__
+    return fmaf(-spread_, ptx::log2(float(noise_(id))) - kNoiseBits, score);  // of logits only
+#else
+    // Exponents stand in for the logarithms, which are dear here.
+    const float level =
+        from_probs_ ? float(int(bit_cast<uint32_t>(score) >> 23 & 0xFF) - 126) : score;
+    return level + spread_ * float(__builtin_clz(noise_(id) | 1) + 3);
+#endif
+  }
+
+  // A quick test, which is true of every token whose lead reaches the lead to beat.
+  QK_HOST_DEVICE bool may_lead(float score, uint32_t id) const {
+#ifdef __CUDA_ARCH__
+    if (from_probs_) return score > float(noise_(id)) * ratio_to_beat_;
+#endif
+    return lead_ceiling(score, id) >= lead_to_beat_;
+  }
+
+  QK_HOST_DEVICE void set_lead_to_beat(float lead) {
+    lead_to_beat_ = fmaxf(lead, -FLT_MAX);
+#ifdef __CUDA_ARCH__
+    ratio_to_beat_ = ptx::exp2(fminf(lead_to_beat_ - kNoiseBits, 127));
+#endif
+  }
 
  private:
   static constexpr float kNoiseBits = 32.001f;  // and a margin for the error of the logarithms
@@ -118,9 +135,8 @@ class Race {
   Noise noise_;
   bool from_probs_;
   float spread_;
-  float bar_ = -FLT_MAX, probs_bar_ = 0;
-  float lead_ = -INFINITY;
-  uint32_t leader_noise_ = 0;
+  float lead_to_beat_ = -FLT_MAX;
+  float ratio_to_beat_ = 0;  // the same, as a probability over its noise
 };
 
 }  // namespace qk::sampling

@@ -29,7 +29,7 @@ QK_DEVICE Row<T> begin(const Params& params) {
   const Row<T> row(args.scores.at<T>(index), args.vocabulary, params.pieces, params.piece_vectors);
   row.prefetch(Team::cluster());
   if (threadIdx.x < kSquads) storage().squad_best[threadIdx.x] = 0;
-  if (threadIdx.x == 0) storage().listed = storage().wanted_count = storage().bar = 0;
+  if (threadIdx.x == 0) storage().listed = storage().wanted_count = storage().lead_to_beat = 0;
   ptx::wait_for_cluster();
   ptx::wait_for_previous_kernel();
   if (threadIdx.x == kThreads - 1) {
@@ -41,12 +41,6 @@ QK_DEVICE Row<T> begin(const Params& params) {
   __syncwarp();
   return row;
 }
-
-// Both as maxima, in one word.
-QK_DEVICE uint64_t pack(const Extremes& extremes) {
-  return make_key(extremes.best, extremes.worst);
-}
-QK_DEVICE Extremes unpack(uint64_t word) { return {uint32_t(word >> 32), id_of(word)}; }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -79,9 +73,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (is_good({best, best})) draw_from_list(row, args.vocabulary);
     return;
   }
-  team.contribute(storage().extremes_boxes, pack(own), TwoMaxima());
+  team.contribute(storage().extremes_boxes, own);
   team.sync();
-  const Extremes extremes = unpack(team.combined(storage().extremes_boxes, TwoMaxima()));
+  const Extremes extremes = team.combined(storage().extremes_boxes);
   if (!is_good(extremes)) return;
   const Key floor =
       higher(lowest_drawable(args.from_probs), make_key(extremes.worst, args.vocabulary));
@@ -108,12 +102,12 @@ __global__ void __launch_bounds__(kThreads, 1)
         own.include(kFromProbs ? group : Extremes{group.best, UINT32_MAX});
         race.share();
       });
-  team.contribute(storage().extremes_boxes, pack(own), TwoMaxima());
-  team.contribute(storage().leader_boxes, race.leader(), Maximum());
+  team.contribute(storage().extremes_boxes, own);
+  team.contribute(storage().leader_boxes, race.leader);
   team.sync();
   if (warp() > 0) return;
-  const Extremes extremes = unpack(team.combined(storage().extremes_boxes, TwoMaxima()));
-  const uint32_t id = race.id_at(team.combined(storage().leader_boxes, Maximum()));
+  const Extremes extremes = team.combined(storage().extremes_boxes);
+  const uint32_t id = race.id_at(team.combined(storage().leader_boxes));
   const bool good = rule().valid && can_draw(extremes, kFromProbs);
   if (team.leads()) *storage().id = good ? int64_t(id) : -1;
 }

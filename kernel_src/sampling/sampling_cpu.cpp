@@ -125,14 +125,15 @@ void sample_row(const SamplingArgs& args, int64_t row) {
   }
 
   Race race(rule.noise, args.from_probs, rule.temperature);
+  Standing leader;
   uint64_t total = 0;
   for_each_from(higher(floor, min_p_floor(rule, masses)), [&](Key key) {
     if (logprob) total += masses(score_of(key));
     if (!race.may_lead(score_of(key), id_of(key))) return;
-    race.enter(score_of(key), id_of(key));
-    race.raise_bar(race.leader());
+    leader.include(race.standing(score_of(key), id_of(key)));
+    race.set_lead_to_beat(leader.lead);
   });
-  const uint32_t id = race.id_at(race.leader());
+  const uint32_t id = race.id_at(leader);
   args.ids[row] = id;
   if (logprob) *logprob = masses.logprob(to_float(scores[id]), total);
 }

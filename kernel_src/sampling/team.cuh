@@ -4,6 +4,7 @@
 #include "common/gpu.h"
 #include "common/ptx/grid.cuh"
 #include "common/warp.cuh"
+#include "sampling/race.h"
 
 namespace qk::sampling {
 
@@ -14,10 +15,25 @@ constexpr int kWarps = kThreads / kWarpSize;
 QK_DEVICE int lane() { return threadIdx.x % kWarpSize; }
 QK_DEVICE int warp() { return threadIdx.x / kWarpSize; }
 
+// Each combines the values of a warp's lanes. A value made by {} counts for nothing.
+QK_DEVICE uint64_t across_warp(uint64_t mass) { return warp_sum(mass); }
+
+QK_DEVICE Extremes across_warp(const Extremes& own) {
+  return {__reduce_max_sync(kAllLanes, own.best), __reduce_min_sync(kAllLanes, own.worst)};
+}
+
+QK_DEVICE Standing across_warp(const Standing& own) {
+  const uint64_t both = uint64_t(ordinal_of(own.lead)) << 32 | ordinal_of(own.remainder);
+  const uint64_t best = warp_max(both);
+  return {from_ordinal(uint32_t(best >> 32)), from_ordinal(uint32_t(best)),
+          __reduce_min_sync(kAllLanes, both == best ? own.noise : UINT32_MAX)};
+}
+
 // Another block may write here as soon as it starts a reduction, so each one has its own boxes.
+template <class Value>
 struct Mailboxes {
-  uint64_t of_warps[kWarps];
-  uint64_t of_blocks[kMaxCluster];
+  Value of_warps[kWarps];
+  Value of_blocks[kMaxCluster];
 };
 
 // The whole cluster, or one block on its own.
@@ -36,36 +52,19 @@ struct Team {
   }
 
   // The first half of a reduction over all threads; `combined` gives the result after a sync.
-  // across_warp combines a warp's values, and must take zero as no value.
-  template <class AcrossWarp>
-  QK_DEVICE void contribute(Mailboxes& boxes, uint64_t value, AcrossWarp across_warp) const {
+  template <class Value>
+  QK_DEVICE void contribute(Mailboxes<Value>& boxes, Value value) const {
     value = across_warp(value);
     if (lane() == 0) boxes.of_warps[warp()] = value;
     __syncthreads();
     if (warp() > 0) return;
-    value = across_warp(lane() < kWarps ? boxes.of_warps[lane()] : 0);
+    value = across_warp(lane() < kWarps ? boxes.of_warps[lane()] : Value{});
     if (lane() < size) *in_block(&boxes.of_blocks[rank], lane()) = value;
   }
 
-  template <class AcrossWarp>
-  QK_DEVICE uint64_t combined(const Mailboxes& boxes, AcrossWarp across_warp) const {
-    return across_warp(lane() < size ? boxes.of_blocks[lane()] : 0);
-  }
-};
-
-struct Maximum {
-  QK_DEVICE uint64_t operator()(uint64_t own) const { return warp_max(own); }
-};
-
-struct Sum {
-  QK_DEVICE uint64_t operator()(uint64_t own) const { return warp_sum(own); }
-};
-
-// Of each 32-bit half on its own.
-struct TwoMaxima {
-  QK_DEVICE uint64_t operator()(uint64_t own) const {
-    return uint64_t(__reduce_max_sync(kAllLanes, uint32_t(own >> 32))) << 32 |
-           __reduce_max_sync(kAllLanes, uint32_t(own));
+  template <class Value>
+  QK_DEVICE Value combined(const Mailboxes<Value>& boxes) const {
+    return across_warp(lane() < size ? boxes.of_blocks[lane()] : Value{});
   }
 };
 
