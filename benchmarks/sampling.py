@@ -108,6 +108,31 @@ def _time_hard_rows(kind: str, k: int, batch: int) -> Point:
     return Point("Sampling, hard rows", {"call": case.name, "rows": kind, "batch": batch}, times)
 
 
+def _time_beside_top_k(dtype: torch.dtype, kind: str, batch: int) -> Point:
+    usual = Case("", False, SAMPLING_DEFAULTS, _defaults, dtype)
+    scores, seeds = _scores(usual, kind, batch), torch.arange(batch, device="cuda")
+
+    def call(**keywords: Any) -> Callable[[int], object]:
+        return lambda i: qk.sample(scores[i], seeds=seeds, offsets=i, **keywords)
+
+    contenders = {"Qwen3's defaults": call(**SAMPLING_DEFAULTS)}
+    for name, filters in {"p=0.95": {"top_p": 0.95}, "no filter": {}}.items():
+        probs = reference.distribution(scores[0][0], **filters)
+        ids, logprobs = qk.sample(scores[0], seeds=seeds, return_logprob=True, **filters)
+        assert torch.equal(qk.sample(scores[0], seeds=seeds, **filters), ids)
+        assert ids[0] == reference.draw(probs, seed=0)
+        assert abs(logprobs[0] - probs[ids[0]].log()) < 1e-4
+        contenders[OURS if filters else f"{OURS}, {name}"] = call(**filters)
+        contenders[f"{OURS}, {name}, log-probabilities"] = call(return_logprob=True, **filters)
+    case: dict[str, str | int] = {
+        "logits": str(dtype).removeprefix("torch."),
+        "rows": kind,
+        "batch": batch,
+    }
+    times = time_on_gpu(contenders, len(scores), 8)
+    return Point("Sampling with top-p 0.95 alone, and with log-probabilities", case, times)
+
+
 def run() -> Iterator[Point]:
     tables = {"Sampling beside argmax": BESIDE_ARGMAX}
     if flashinfer:
@@ -116,5 +141,8 @@ def run() -> Iterator[Point]:
         for case in cases:
             for kind in ("peaked", "flat"):
                 yield from (_time(table, case, kind, batch) for batch in BATCHES)
+    for dtype in (torch.float32, torch.bfloat16):
+        for kind in ("peaked", "flat"):
+            yield from (_time_beside_top_k(dtype, kind, batch) for batch in (1, 64, 128, 256))
     for kind, k in [("sorted", 50), ("equal", 50), *((kind, 100_000) for kind in ROWS)]:
         yield from (_time_hard_rows(kind, k, batch) for batch in BATCHES)

@@ -15,6 +15,7 @@ from transformers import (
 
 from . import reference
 from .helpers import FLOATS, assert_same_bits, captured, randn, require_gpu_memory, shifted, spaced
+from .launches import kernels_run
 from .package import qk
 
 VOCABULARY = 151936
@@ -117,6 +118,18 @@ def test_exactly_k_survive(device, kind):
         row.expand(len(top_k), -1), temperature=1e12, top_k=top_k, return_logprob=True
     )
     assert (-logprobs.double()).exp().round().tolist() == top_k.tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_ties_among_the_last_tokens_of_an_unaligned_row(device, dtype):
+    """Rows of 1,281 end just past a piece that the GPU reads, whose last tokens spill over."""
+    row = shifted(torch.zeros(1281, dtype=dtype, device=device))
+    kept = torch.arange(1272, 1281)
+    _, logprobs = qk.sample(row.expand(9, -1), top_k=kept, return_logprob=True)
+    assert (-logprobs.double()).exp().round().tolist() == kept.tolist()
+    rows = row.expand(20_000 if device == "cuda" else 10, -1)
+    for count in kept.tolist():
+        assert qk.sample(rows, top_p=(count - 0.5) / 1281).max() < count
 
 
 @given(
@@ -272,6 +285,38 @@ def test_top_p_that_is_met_exactly(device, top_p):
     assert ids.unique().tolist() == list(range(round(10 * top_p)))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("vocabulary", [12, 3001, VOCABULARY])
+def test_top_p_draws_the_same_with_and_without_log_probabilities(device, kind, vocabulary):
+    """A GPU finds the exact cut only for log-probabilities. Many draws bring some close to it."""
+    rows = 4000 if device == "cuda" else 3
+    top_p, temperature = torch.rand(rows), 0.2 + 2 * torch.rand(rows)
+    top_p[::2] = torch.randint(12, (len(top_p[::2]),)) / 12  # met exactly by equal logits
+    for dtype in (torch.float32, torch.bfloat16):
+        row = shifted(row_of(kind, vocabulary).to(device, dtype), 3)
+
+        def draw(part, row=row, **keywords):
+            seeds = seeds_for(rows, device)[part]
+            filters = {"top_p": top_p[part], "temperature": temperature[part]}
+            return qk.sample(row.expand(len(seeds), -1), seeds=seeds, **filters, **keywords)
+
+        expected, _ = draw(slice(None), return_logprob=True)
+        assert_same_bits(draw(slice(None)), expected)
+        for start in range(0, min(rows, 200), 10):
+            assert_same_bits(draw(slice(start, start + 10)), expected[start : start + 10])
+
+
+def test_top_p_that_only_just_keeps_or_drops_the_first_to_arrive(device):
+    row, seeds = row_of("few values", 20_000).to(device), seeds_for(8, device)
+    probs = reference.distribution(row)
+    ranked, order = probs.sort(descending=True, stable=True)
+    before = torch.zeros_like(probs).scatter(0, order, ranked.cumsum(0) - ranked)
+    first = qk.sample(row.expand(8, -1), seeds=seeds)
+    for change in (-1e-3, -3e-5, -1e-6, 1e-6, 3e-5, 1e-3):
+        ids = qk.sample(row.expand(8, -1), top_p=(before[first] + change).clamp(0, 1), seeds=seeds)
+        assert (ids == first).tolist() == [change > 0] * 8
+
+
 def test_zero_temperature_among_sampled_rows(device):
     logits = randn(16, VOCABULARY, device=device)
     ids = qk.sample(logits, temperature=torch.arange(16) % 2, top_p=0.9)
@@ -299,7 +344,10 @@ def test_no_rows(device):
 
 def test_logits_that_require_grad(device):
     logits = torch.randn(2, 9, device=device, requires_grad=True)
-    assert not qk.sample(logits, return_logprob=True)[1].requires_grad
+    ids, logprobs = qk.sample(logits, top_k=1, return_logprob=True)
+    assert torch.equal(ids, logits.argmax(-1))
+    with pytest.raises(RuntimeError, match="no gradient"):
+        logprobs.sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -316,6 +364,24 @@ def test_a_token_depends_on_neither_batch_nor_device(device, filters):
         part = qk.sample(logits[-count:], seeds=seeds[-count:], return_logprob=True, **filters)
         assert_same_bits(part[0], ids[-count:])
         assert_same_bits(part[1], logprobs[-count:])
+
+
+@pytest.mark.parametrize("vocabulary", [50_257, 300_001])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_row_depends_on_neither_alignment_nor_neighbours_filters(device, vocabulary, dtype):
+    row, seeds = row_of("peaked", vocabulary).to(device, dtype), seeds_for(9, device)
+    top_k, top_p = [0, 20, 0, 0, 0, 5000, 0, 0, 0], [1, 0.9, 1, 0.9, 1, 1, 1, 0.5, 1]
+    together = qk.sample(
+        row.repeat(9, 1),  # an odd vocabulary gives these every alignment
+        top_k=torch.tensor(top_k),
+        top_p=torch.tensor(top_p),
+        seeds=seeds,
+        return_logprob=True,
+    )
+    for i in range(9):
+        alone = qk.sample(row, top_k=top_k[i], top_p=top_p[i], seeds=seeds[i], return_logprob=True)
+        assert_same_bits(alone[0], together[0][i])
+        assert_same_bits(alone[1], together[1][i])
 
 
 def test_torch_generators(device):
@@ -368,6 +434,23 @@ def test_each_replay_of_a_graph_draws_afresh(cuda):
     first = ids.clone()
     graph.replay()
     assert (first == ids).sum() < 4 and ids.min() >= 0 and ids.max() < 1000
+
+
+@pytest.mark.parametrize("return_logprob", [False, True])
+@pytest.mark.parametrize("filters", [{}, QWEN3, {"top_p": 0.9}])
+def test_a_seeded_call_is_one_launch_and_allocates_only_its_results(cuda, filters, return_logprob):
+    logits, seeds = torch.randn(3, 50_257, device=cuda), seeds_for(3, cuda)
+
+    def count_allocations():
+        return torch.cuda.memory_stats()["allocation.all.allocated"]
+
+    before = count_allocations()
+    (name,) = kernels_run(
+        lambda: qk.sample(
+            logits, seeds=seeds, offsets=seeds, return_logprob=return_logprob, **filters
+        )
+    )
+    assert "qk::sampling" in name and count_allocations() - before == 1 + return_logprob
 
 
 def test_two_streams_under_load(cuda):

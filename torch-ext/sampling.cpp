@@ -20,7 +20,7 @@ class Parameters {
   template <class T>
   PerRow<T> of(const char* name, const MaybeTensor& given, T constant, bool may_be_shared = true) {
     if (!given) return {constant};
-    const DType dtype = real_dtype({name, *given});
+    DType dtype = real_dtype({name, *given});
     if (given->is_cuda()) check_same_device({name, *given}, scores_);
     const int64_t count = given->numel();
     const bool one_each = count == rows_ && (given->dim() <= 1 ||
@@ -30,6 +30,12 @@ class Parameters {
              describe(batch_), ", got ", describe(given->sizes()));
     }
     Tensor flat = given->dim() == 1 ? *given : torch::stable::reshape(*given, {count});
+    if (!is_parameter_dtype(dtype)) {
+      const bool whole = std::is_integral_v<T> && is_integer(dtype);
+      Tensor widened = allocate(flat, flat.sizes(), whole ? ScalarType::Long : ScalarType::Double);
+      flat = torch::stable::copy_(widened, flat);
+      dtype = real_dtype({name, flat});
+    }
     if (scores_.tensor.is_cuda() && !flat.is_cuda())
       flat = uploaded(torch::stable::contiguous(flat));
     kept_.push_back(flat);

@@ -9,22 +9,60 @@
 namespace qk::sampling {
 
 constexpr int kListCapacity = 4096;
-constexpr int kSquads = 256;  // disjoint sets of groups, whose best scores one warp can hold
+constexpr int kSets = 256;  // disjoint sets of groups, whose maxima one warp can hold
+
+// A token that arrives early.
+struct Entrant {
+  Key key = 0;
+  Standing standing;
+};
+constexpr int kMaxEntrants = 512;
+
+// One pass tries this many. At top_p = 0.9, all fail in one draw of 5,000.
+constexpr int kCandidates = 3;
+
+struct Candidate {
+  uint32_t id;
+  float score, next_score;
+
+  // The least score that ranks another token before this one.
+  QK_DEVICE float score_to_precede(uint32_t other) const { return other < id ? score : next_score; }
+};
+
+// Sums in fp32 of Masses::ratio: over the row, and over the tokens ranked before each candidate.
+struct Weights {
+  float total = 0;
+  float before[kCandidates] = {};
+};
+
+// A group's best logit, and the sum of its tokens' probabilities over that one's.
+struct alignas(8) GroupWeight {
+  float best, sum;
+};
 
 struct Storage {
   GroupTable groups;
-  SelectStorage select;
+  union {
+    SelectStorage select;
+    struct {
+      GroupTable leads;
+      Entrant entrants[kMaxEntrants];
+    } early;
+    GroupWeight group_weights[kMaxPieces][kWarpSize];
+  };
   Key list[kListCapacity];
-  alignas(16) uint32_t squad_best[kSquads];
+  alignas(16) uint32_t set_maxima[kSets];
   Mailboxes<Extremes> extremes_boxes;
   Mailboxes<Standing> leader_boxes;
   Mailboxes<uint64_t> mass_boxes;
+  Mailboxes<Weights> weight_boxes;
+  Candidate candidates[kCandidates];
   Rule rule;
   bool from_probs;
   int64_t* id;                              // where the results go
   float* logprob;                           // optional
   uint16_t wanted[kMaxPieces * kWarpSize];  // groups
-  int listed, wanted_count;
+  int listed, wanted_count, entrant_count;
   uint32_t best, bound, lead_to_beat;  // ordinals
   bool bound_is_tight;
 };
@@ -68,27 +106,41 @@ class SharedRace : public Race {
   Standing leader;  // of the tokens that this thread has entered
 };
 
+// Whether there is a token to draw. If not, writes the row's results.
+QK_DEVICE bool check_row(const Team& team, const Extremes& extremes) {
+  const bool good = rule().valid && can_draw(extremes, storage().from_probs);
+  if (!good && team.leads()) write_no_draw(storage().id, storage().logprob);
+  return good;
+}
+
 // These need storage().best, the ordinal of the row's best score.
 QK_DEVICE Masses row_masses() { return {from_ordinal(storage().best), rule().temperature}; }
 
 QK_DEVICE Search top_k_search(Key floor) {
-  return {floor, make_key(storage().best, 0), uint64_t(rule().top_k), 1};
+  return Search::for_count(floor, make_key(storage().best, 0), rule().top_k);
 }
 
 QK_DEVICE Search top_p_search(Key floor) {
-  return {higher(floor, row_masses().floor()), make_key(storage().best, 0), 0, rule().top_p};
+  return Search::for_share(higher(floor, row_masses().floor()), make_key(storage().best, 0),
+                           rule().top_p);
 }
 
 // If the row falls short of the target, returns a search that is over: all of it survives.
 template <class T>
 QK_DEVICE_CALL Search narrow_in_row(Row<T> row, Team team, Search search) {
   const Key floor = search.low;
-  const bool reached = narrow(team, storage().select, search, row_masses(), [&](auto f) {
-    row.for_each_from(
-        team, storage().groups, floor, /*backwards=*/true,
-        [&](float score, uint32_t id) { return f(key_of(score, id), score), false; },
-        [](float, uint32_t) {}, [] { return true; });
-  });
+  const auto narrow_to = [&](auto bins) {
+    return narrow(team, storage().select, search, bins, row_masses(), [&](auto f) {
+      row.for_groups_from(team, storage().groups, floor, /*backwards=*/true, [&](int piece) {
+        row.read_group(piece, [&](float score, uint32_t id) { f(key_of(score, id), score); });
+        return true;
+      });
+    });
+  };
+  const bool has_all_mass =
+      search.by_mass() && search.target == Search::kUnknown && rule().top_k == 0;
+  const bool reached = has_all_mass && ScoreBins(search).are_exact() ? narrow_to(ScoreBins(search))
+                                                                     : narrow_to(KeyBins(search));
   return reached ? search : Search::all_from(floor);
 }
 
@@ -110,10 +162,10 @@ struct Tally {
 };
 
 template <class T>
-QK_DEVICE void write_winner(const Row<T>& row, const Tally& tally) {
+QK_DEVICE void write_winner(const Row<T>& row, const Masses& masses, const Tally& tally) {
   const uint32_t id = new_race().id_at(tally.leader);
   *storage().id = id;
-  if (storage().logprob) *storage().logprob = row_masses().logprob(row[id], tally.mass);
+  if (storage().logprob) *storage().logprob = masses.logprob(row[id], tally.mass);
 }
 
 // Adds the first `count` listed tokens, from `floor` up, to the tallies, and writes the winner.
@@ -132,7 +184,7 @@ QK_DEVICE_CALL void finish(Row<T> row, Team team, Tally tally, Key floor, int co
   if (warp() > 0) return;
   tally.leader = team.combined(storage().leader_boxes);
   if (with_mass) tally.mass = team.combined(storage().mass_boxes);
-  if (team.leads()) write_winner(row, tally);
+  if (team.leads()) write_winner(row, row_masses(), tally);
 }
 
 }  // namespace qk::sampling

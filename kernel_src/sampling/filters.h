@@ -11,63 +11,38 @@ QK_HOST_DEVICE bool is_temperature(double value) { return value >= 0 && value <=
 QK_HOST_DEVICE bool is_fraction(double value) { return value >= 0 && value <= 1; }
 QK_HOST_DEVICE bool is_whole(double value) { return value - trunc(value) == 0; }
 
-// An element of an array of any real type.
-struct Number {
-  double real;
-  int64_t whole;
-  bool is_whole;
-};
-
-// Not inlined on a GPU, where one thread runs it a few times and it is long.
-#ifdef __CUDACC__
-__host__ __device__ __noinline__
-#endif
-    inline Number load_number(const void* data, int64_t index, DType dtype) {
-  const auto at = [&](auto type) { return static_cast<const decltype(type)*>(data)[index]; };
-  const auto integer = [&](auto type) { return Number{double(at(type)), int64_t(at(type)), true}; };
-  const auto real = [](double value) {
-    const bool fits = is_whole(value) && fabs(value) < 0x1p63;
-    return Number{value, fits ? int64_t(value) : 0, fits};
-  };
-  switch (dtype) {
-    case DType::kI8:
-      return integer(int8_t{});
-    case DType::kI16:
-      return integer(int16_t{});
-    case DType::kI32:
-      return integer(int32_t{});
-    case DType::kI64:
-      return integer(int64_t{});
-    case DType::kU8:
-      return integer(uint8_t{});
-    case DType::kU16:
-      return integer(uint16_t{});
-    case DType::kU32:
-      return integer(uint32_t{});
-    case DType::kU64:
-      return integer(uint64_t{});
-    case DType::kF16:
-      return real(to_float(at(F16{})));
-    case DType::kBF16:
-      return real(to_float(at(BF16{})));
-    case DType::kF32:
-      return real(at(float{}));
-    default:
-      return real(at(double{}));
+// One row's value of a parameter. It is loaded apart from its use, so that a GPU thread waits for
+// all of a row's parameters at once.
+class Number {
+ public:
+  template <class T>
+  QK_HOST_DEVICE Number(const PerRow<T>& parameter, int64_t row)
+      : dtype_(parameter.dtype), bits_(bit_cast<uint64_t>(parameter.constant)) {
+    if (!parameter.data) return;
+    const int64_t index = row * parameter.stride;
+    bits_ = dtype_ == DType::kF32 || dtype_ == DType::kI32
+                ? static_cast<const uint32_t*>(parameter.data)[index]
+                : static_cast<const uint64_t*>(parameter.data)[index];
   }
-}
 
-QK_HOST_DEVICE double read(const PerRow<double>& parameter, int64_t row) {
-  if (!parameter.data) return parameter.constant;
-  return load_number(parameter.data, row * parameter.stride, parameter.dtype).real;
-}
+  QK_HOST_DEVICE double real() const {
+    if (dtype_ == DType::kF64) return bit_cast<double>(bits_);
+    if (dtype_ == DType::kF32) return bit_cast<float>(uint32_t(bits_));
+    return dtype_ == DType::kI32 ? double(int32_t(bits_)) : double(int64_t(bits_));
+  }
 
-QK_HOST_DEVICE int64_t read(const PerRow<int64_t>& parameter, int64_t row, bool& valid) {
-  if (!parameter.data) return parameter.constant;
-  const Number number = load_number(parameter.data, row * parameter.stride, parameter.dtype);
-  valid = valid && number.is_whole;
-  return number.whole;
-}
+  QK_HOST_DEVICE bool fits_int64() const {
+    return dtype_ == DType::kI64 || (is_whole(real()) && fabs(real()) < 0x1p63);
+  }
+
+  QK_HOST_DEVICE int64_t whole() const {
+    return dtype_ == DType::kI64 ? int64_t(bits_) : fits_int64() ? int64_t(real()) : 0;
+  }
+
+ private:
+  DType dtype_;
+  uint64_t bits_;
+};
 
 struct Rule {
   bool valid;
@@ -76,17 +51,20 @@ struct Rule {
   float top_p;
   float min_p;
   Noise noise;
+
+  QK_HOST_DEVICE bool has_at_most_top_p() const { return top_k == 0 && min_p == 0; }
+  QK_HOST_DEVICE bool keeps_all() const { return has_at_most_top_p() && top_p == 1; }
 };
 
 QK_HOST_DEVICE Rule rule_for(const SamplingArgs& args, int64_t row) {
-  bool valid = true;
-  const double temperature = read(args.temperature, row);
-  const double top_k = read(args.top_k, row);
-  const double top_p = read(args.top_p, row);
-  const double min_p = read(args.min_p, row);
-  const Noise noise(read(args.seed, row, valid), read(args.offset, row, valid));
-  valid = valid && is_temperature(temperature) && is_whole(top_k) && is_fraction(top_p) &&
-          is_fraction(min_p);
+  const Number seed(args.seed, row), offset(args.offset, row);
+  const Number given_temperature(args.temperature, row), given_top_k(args.top_k, row);
+  const Number given_top_p(args.top_p, row), given_min_p(args.min_p, row);
+  const double temperature = given_temperature.real(), top_k = given_top_k.real();
+  const double top_p = given_top_p.real(), min_p = given_min_p.real();
+  const Noise noise(seed.whole(), offset.whole());
+  const bool valid = offset.fits_int64() && is_temperature(temperature) && is_whole(top_k) &&
+                     is_fraction(top_p) && is_fraction(min_p);
   if (!valid || temperature == 0) return {valid, 1, 1, 1, 0, noise};
   // Within these bounds no product with the temperature or its inverse overflows.
   const float bounded = fminf(fmaxf(float(temperature), 0x1p-100f), 0x1p96f);
@@ -103,13 +81,27 @@ class Masses {
   QK_HOST_DEVICE Masses(float best, float temperature)
       : best_(best), per_logit_(1 / (temperature * kLn2)) {}
 
-  QK_HOST_DEVICE uint64_t operator()(float logit) const {
+  QK_HOST_DEVICE float best() const { return best_; }
+  QK_HOST_DEVICE void set_best(float best) { best_ = best; }
+
+  // Of the token's probability to the best one's.
+  QK_HOST_DEVICE float ratio(float logit) const {
 #ifdef __CUDA_ARCH__
-    return __float2ull_rn(ptx::exp2((logit - best_) * per_logit_) * kBest);
+    return ptx::exp2((logit - best_) * per_logit_);
 #else
-    return uint64_t(int64_t(double(std::exp2((logit - best_) * per_logit_) * kBest) + 0.5));
+    return std::exp2((logit - best_) * per_logit_);
 #endif
   }
+
+  static QK_HOST_DEVICE uint64_t of_ratio(float ratio) {
+#ifdef __CUDA_ARCH__
+    return __float2ull_rn(ratio * kBest);
+#else
+    return uint64_t(int64_t(double(ratio * kBest) + 0.5));
+#endif
+  }
+
+  QK_HOST_DEVICE uint64_t operator()(float logit) const { return of_ratio(ratio(logit)); }
 
   // Keeps the tokens with at least 2^log2_ratio of the best one's probability.
   QK_HOST_DEVICE Key floor_at(float log2_ratio) const {
@@ -140,8 +132,10 @@ QK_HOST_DEVICE uint64_t top_p_target(float top_p, uint64_t total) {
   return higher(1, uint64_t(ceil(double(top_p) * (1 - 0x1p-24) * double(total))));
 }
 
+constexpr int64_t kNoToken = -1;
+
 QK_HOST_DEVICE void write_no_draw(int64_t* id, float* logprob) {
-  *id = -1;
+  *id = kNoToken;
   if (logprob) *logprob = NAN;
 }
 

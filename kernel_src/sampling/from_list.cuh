@@ -1,12 +1,12 @@
 // The draw under a modest top-k, by one block that has the whole table of groups.
 //
-// The best scores of disjoint sets of tokens are tokens too, so the k-th highest of them bounds the
-// k-th best token from below. The few groups that reach the bound are read again, and their tokens
-// that reach it are listed and filtered. Latency bounds the speed, and an instruction that all 16
-// warps run costs as much as four in one warp: most steps are left to a few.
+// The table bounds the k-th best score from below. The few groups that reach the bound are read
+// again, and their tokens that reach it are listed and filtered. Latency bounds the speed, and an
+// instruction that all 16 warps run costs as much as four in one warp: most steps are left to a
+// few.
 #pragma once
 
-#include "sampling/draw.cuh"
+#include "sampling/bound.cuh"
 
 namespace qk::sampling {
 
@@ -14,60 +14,16 @@ namespace qk::sampling {
 constexpr int kMaxListedTopK = kListCapacity / 4;
 constexpr int kShortList = 256;
 
-// One warp finds the row's best score and, by bisection, one that k squads reach.
-QK_DEVICE void bound_by_squads() {
-  const int k = rule().top_k;
-  constexpr int kEach = kSquads / kWarpSize, kSteps = 10;
-  uint32_t own[kEach], low = UINT32_MAX, high = 0;
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    own[i] = storage().squad_best[lane() * kEach + i];
-    low = min(low, own[i]), high = max(high, own[i]);
-  }
-  low = __reduce_min_sync(kAllLanes, low), high = __reduce_max_sync(kAllLanes, high);
-  if (lane() == 0) storage().best = high;
-  int reaching = kSquads;
-#pragma unroll 1
-  for (int step = 0; step < kSteps && low < high && reaching > k + k / 8; ++step) {
-    const uint32_t middle = high - (high - low) / 2;
-    int count = 0;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) count += own[i] >= middle;
-    count = __reduce_add_sync(kAllLanes, count);
-    if (count >= k) {
-      low = middle, reaching = count;
-    } else {
-      high = middle - 1;
-    }
-  }
-  if (lane() == 0) {
-    storage().bound = k <= kSquads ? low : 0;
-    storage().bound_is_tight = k <= kSquads && reaching <= kSquads * 3 / 4;
-  }
-}
-
-// Sets storage().best and the bound. A squad has one lane of every eighth piece, so that good
-// tokens with neighbouring ids fall in different squads.
-template <class T>
-QK_DEVICE void find_bound(const Row<T>& row) {
-  uint32_t best = 0;
-  row.for_each_group(storage().groups, [&](Key key) { best = max(best, uint32_t(key >> 32)); });
-  atomicMax(&storage().squad_best[threadIdx.x % kSquads], best);
-  __syncthreads();
-  if (warp() == 0) bound_by_squads();
-  __syncthreads();
-}
-
 // For a larger k, or many ties: a key that k groups reach, and not many more.
 template <class T>
 QK_DEVICE_CALL Key bound_by_groups(Row<T> row, Key floor) {
   Search search = top_k_search(floor);
   const auto for_each = [&](auto f) {
-    row.for_each_group(storage().groups, [&](Key key) { f(key, 0.0f); });
+    row.for_each_piece([&](int piece) { f(row.least_best_key(storage().groups, piece), 0.0f); });
   };
   // The groups of a piece have one key if they tie, so a warp's worth cannot be told apart.
   while (search.within > uint64_t(kWarpSize + rule().top_k / 4) &&
-         narrow(Team::block(), storage().select, search, Masses(0, 1), for_each)) {
+         narrow(Team::block(), storage().select, search, KeyBins(search), Masses(0, 1), for_each)) {
   }
   return search.low;
 }
@@ -78,7 +34,7 @@ QK_DEVICE_CALL int list_from(Row<T> row, Key floor) {
   const float least = score_of(floor);
   row.for_few_from(
       storage().groups, floor, storage().wanted, storage().wanted_count,
-      [&](float score) { return score >= least; },
+      [&](float score, uint32_t) { return score >= least; },
       [&](float score, uint32_t id) {
         if (key_of(score, id) >= floor) add_to_list(key_of(score, id));
       });
@@ -127,7 +83,7 @@ QK_DEVICE void draw_from_short_list(const Row<T>& row, int count) {
     tally.leader.include(leaders[other]);
     tally.mass += sums[other];
   }
-  write_winner(row, tally);
+  write_winner(row, masses, tally);
 }
 
 template <class T>

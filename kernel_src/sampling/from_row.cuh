@@ -50,23 +50,21 @@ QK_DEVICE_CALL Tally race_and_list(Row<T> row, Team team, Key low, Key high, flo
   SharedRace race(row.read_few(), kFromProbs, admitted);
   uint64_t mass = 0;
   bool full = false;
-  row.for_each_from(
-      team, storage().groups, low, /*backwards=*/false,
-      [&](float score, uint32_t id) {
-        const bool above = (score > high_score) | ((score == high_score) & (id < high_id));
-        if constexpr (kWithMass) mass += masses(above && score >= least ? score : -INFINITY);
-        return (above & race.may_lead(score, id)) |
-               (!above & (score >= low_score) & (id <= last_id));
-      },
-      [&](float score, uint32_t id) {
-        const Key key = key_of(score, id);
-        if (key <= high && key >= low) full = add_to_list(key);
-        if (admitted(score, id)) race.enter(score, id);
-      },
-      [&] {
-        race.share();
-        return !__any_sync(kAllLanes, full);
-      });
+  const auto may_matter = [&](float score, uint32_t id) {
+    const bool above = (score > high_score) | ((score == high_score) & (id < high_id));
+    if constexpr (kWithMass) mass += masses(above && score >= least ? score : -INFINITY);
+    return (above & race.may_lead(score, id)) | (!above & (score >= low_score) & (id <= last_id));
+  };
+  const auto list_or_enter = [&](float score, uint32_t id) {
+    const Key key = key_of(score, id);
+    if (key <= high && key >= low) full = add_to_list(key);
+    if (admitted(score, id)) race.enter(score, id);
+  };
+  row.for_groups_from(team, storage().groups, low, /*backwards=*/false, [&](int piece) {
+    row.read_group(piece, may_matter, list_or_enter);
+    race.share();
+    return !__any_sync(kAllLanes, full);
+  });
   return {race.leader, mass};
 }
 
@@ -75,9 +73,8 @@ QK_DEVICE_CALL Tally race_and_list(Row<T> row, Team team, Key low, Key high, flo
 template <class T>
 QK_DEVICE Key apply_filter(const Row<T>& row, const Team& team, Search search, bool is_last,
                            Tally& tally, int& count) {
-  do {
+  while (true) {
     if (!search.is_over()) search = narrow_in_row(row, team, search);
-    count = kListCapacity + 1;
     if (!search.by_mass() && search.within > kListCapacity) continue;
     const Key low = search.low, high = search.high;
     const float least = score_of(higher(low, min_p_floor(rule(), row_masses())));
@@ -85,7 +82,8 @@ QK_DEVICE Key apply_filter(const Row<T>& row, const Team& team, Search search, b
             : storage().logprob  ? race_and_list<false, true>(row, team, low, high, least)
                                  : race_and_list<false, false>(row, team, low, high, least);
     count = merge_lists(team);
-  } while (count > kListCapacity);
+    if (count <= kListCapacity) break;
+  }
   if (search.is_over() || (is_last && team.rank > 0)) return search.low;
   return find_cut_in_list(search, count);
 }

@@ -17,6 +17,8 @@ QK_HOST_DEVICE uint32_t ordinal_of(float score) {
   return bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000u);
 }
 
+constexpr uint32_t kOrdinalOfNan = UINT32_MAX;
+
 QK_HOST_DEVICE float from_ordinal(uint32_t ordinal) {
   return bit_cast<float>(ordinal ^ (uint32_t(int32_t(~ordinal) >> 31) | 0x80000000u));
 }

@@ -1,11 +1,13 @@
 // A cluster of blocks draws from each row, in one launch and with no scratch memory.
 //
-// All of them read the row once. With no filter the race runs during that read. Otherwise it fills
-// in the table of groups, from which the first block alone finishes a modest top-k (from_list.cuh),
-// and the cluster any other filter (from_row.cuh).
+// All of them read the row once. With no filter that is all (from_all.cuh). Otherwise it fills in
+// the table of groups, from which the first block alone finishes a modest top-k (from_list.cuh),
+// and the cluster top-p alone (from_candidates.cuh) or anything else (from_row.cuh).
 #include <algorithm>
 
 #include "common/launch.cuh"
+#include "sampling/from_all.cuh"
+#include "sampling/from_candidates.cuh"
 #include "sampling/from_list.cuh"
 #include "sampling/from_row.cuh"
 
@@ -16,6 +18,7 @@ namespace {
 struct Params {
   SamplingArgs args;
   int pieces, piece_vectors;
+  bool may_race_at_once;  // some row may be of logits, with neither top-k nor min-p
 };
 
 // The last thread, whose warp has the least to read, works out the rule: it is in shared memory
@@ -28,8 +31,11 @@ QK_DEVICE Row<T> begin(const Params& params) {
   ptx::announce_to_cluster();
   const Row<T> row(args.scores.at<T>(index), args.vocabulary, params.pieces, params.piece_vectors);
   row.prefetch(Team::cluster());
-  if (threadIdx.x < kSquads) storage().squad_best[threadIdx.x] = 0;
-  if (threadIdx.x == 0) storage().listed = storage().wanted_count = storage().lead_to_beat = 0;
+  if (threadIdx.x < kSets) storage().set_maxima[threadIdx.x] = 0;
+  if (threadIdx.x == 0) {
+    storage().listed = storage().wanted_count = storage().entrant_count = 0;
+    storage().lead_to_beat = 0;
+  }
   ptx::wait_for_cluster();
   ptx::wait_for_previous_kernel();
   if (threadIdx.x == kThreads - 1) {
@@ -42,6 +48,22 @@ QK_DEVICE Row<T> begin(const Params& params) {
   return row;
 }
 
+// The first pass. Fills in this block's part of the table of groups, and all of the first block's.
+// Returns the extremes that this thread has seen.
+template <class T>
+QK_DEVICE Extremes scan_groups(const Row<T>& row, const Team& team, bool from_probs) {
+  Extremes own;
+  const auto note = [&](int piece, const Extremes& group) {
+    own.include(group);
+    // A bad score anywhere shows as a bad best score.
+    const uint32_t best = is_too_low(group.worst, from_probs) ? kOrdinalOfNan : group.best;
+    storage().groups[piece][lane()] = best;
+    if (team.rank > 0) *team.in_block(&storage().groups[piece][lane()], 0) = best;
+  };
+  row.scan(team, note, Ignore());
+  return own;
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
     sample_filtered(const __grid_constant__ Params params) {
@@ -49,78 +71,59 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Team team = Team::cluster();
   const Row<T> row = begin<T>(params);
 
+  bool has_candidates = false;
+  if (params.may_race_at_once) {  // other calls start reading without waiting for the rule
+    __syncthreads();
+    if (rule().keeps_all()) return draw_and_weigh_all(row, team);
+    has_candidates = !args.logprobs && suits_candidates(rule());
+  }
   Extremes own;
-  row.scan(
-      team, [](float, uint32_t) { return false; }, [](float, uint32_t) {},
-      [&](int piece, const Extremes& group) {
-        own.include(group);
-        // A bad score anywhere shows as a bad best score.
-        const uint32_t best = is_too_low(group.worst, args.from_probs) ? UINT32_MAX : group.best;
-        storage().groups[piece][lane()] = best;
-        if (team.rank > 0) *team.in_block(&storage().groups[piece][lane()], 0) = best;
-      });
-  team.sync();
-
-  const auto is_good = [&](const Extremes& extremes) {
-    const bool good = rule().valid && can_draw(extremes, args.from_probs);
-    if (!good && team.leads()) write_no_draw(storage().id, storage().logprob);
-    return good;
-  };
-  if (rule().top_k > 0 && rule().top_k <= kMaxListedTopK) {
-    if (team.rank > 0) return;
-    find_bound(row);
-    const uint32_t best = storage().best;
-    if (is_good({best, best})) draw_from_list(row, args.vocabulary);
-    return;
+  if (has_candidates) {
+    own = scan_with_leads(row, team);
+  } else {
+    own = scan_groups(row, team, args.from_probs);
+    team.sync();
+    if (rule().top_k > 0 && rule().top_k <= kMaxListedTopK) {
+      if (team.rank > 0) return;
+      find_bound(row, storage().groups, rule().top_k, &storage().best);
+      const uint32_t best = storage().best;
+      if (check_row(team, {best, best})) draw_from_list(row, args.vocabulary);
+      return;
+    }
   }
   team.contribute(storage().extremes_boxes, own);
   team.sync();
   const Extremes extremes = team.combined(storage().extremes_boxes);
-  if (!is_good(extremes)) return;
+  if (!check_row(team, extremes)) return;
   const Key floor =
       higher(lowest_drawable(args.from_probs), make_key(extremes.worst, args.vocabulary));
   if (threadIdx.x == 0) storage().best = extremes.best;
   __syncthreads();
+  if (has_candidates && draw_from_candidates(row, team)) return;
   draw_from_row(row, team, floor);
 }
 
 template <class T, bool kFromProbs>
 __global__ void __launch_bounds__(kThreads, 1)
     sample_unfiltered(const __grid_constant__ Params params) {
-  const Team team = Team::cluster();
   const Row<T> row = begin<T>(params);
   const auto few = row.read_few();
   __syncthreads();
-
-  SharedRace race(few, kFromProbs, [](float, uint32_t) { return true; });
-  Extremes own;
-  row.scan(
-      team, [&](float score, uint32_t id) { return race.may_lead(score, id); },
-      [&](float score, uint32_t id) { race.enter(score, id); },
-      [&](int, const Extremes& group) {
-        // No logit is too low, and not asking saves an instruction for each.
-        own.include(kFromProbs ? group : Extremes{group.best, UINT32_MAX});
-        race.share();
-      });
-  team.contribute(storage().extremes_boxes, own);
-  team.contribute(storage().leader_boxes, race.leader);
-  team.sync();
-  if (warp() > 0) return;
-  const Extremes extremes = team.combined(storage().extremes_boxes);
-  const uint32_t id = race.id_at(team.combined(storage().leader_boxes));
-  const bool good = rule().valid && can_draw(extremes, kFromProbs);
-  if (team.leads()) *storage().id = good ? int64_t(id) : -1;
+  draw_from_all<kFromProbs>(row, Team::cluster(), few);
 }
 
-// Whether the host can tell that no row has a filter.
-bool is_unfiltered(SamplingArgs args) {
-  if (args.logprobs || args.temperature.data || args.top_k.data || args.top_p.data ||
-      args.min_p.data) {
-    return false;
-  }
+// The rule with only those filters that the host knows every row to have.
+Rule common_rule(SamplingArgs args) {
+  if (args.temperature.data) args.temperature = {1};
+  if (args.top_k.data) args.top_k = {0};
+  if (args.top_p.data) args.top_p = {1};
+  if (args.min_p.data) args.min_p = {0};
   args.seed = args.offset = {};
-  const Rule rule = rule_for(args, 0);
-  return rule.top_k == 0 && rule.top_p == 1 && rule.min_p == 0;
+  return rule_for(args, 0);
+}
+
+bool has_per_row_filters(const SamplingArgs& args) {
+  return args.temperature.data || args.top_k.data || args.top_p.data || args.min_p.data;
 }
 
 // As many blocks to a row as leaves all rows running at once, and half of each one's warps busy.
@@ -135,13 +138,16 @@ int blocks_per_row(int64_t rows, int pieces, const Gpu& gpu) {
 
 void sample_cuda(const SamplingArgs& args, const Stream& stream) {
   using namespace sampling;
+  const Rule common = common_rule(args);
+  const bool only_races = common.keeps_all() && !has_per_row_filters(args) && !args.logprobs;
   dispatch_float(args.dtype, [&](auto type) {
     using T = decltype(type);
     const Params params{args, Row<T>::count_pieces(args.vocabulary),
-                        Row<T>::vectors_per_piece(args.vocabulary)};
+                        Row<T>::vectors_per_piece(args.vocabulary),
+                        !args.from_probs && common.has_at_most_top_p()};
     const int cluster = blocks_per_row(args.rows, params.pieces, stream.gpu);
     const LaunchShape shape{unsigned(args.rows * cluster), kThreads, sizeof(Storage), cluster};
-    if (!is_unfiltered(args)) return launch<sample_filtered<T>>(shape, stream, params);
+    if (!only_races) return launch<sample_filtered<T>>(shape, stream, params);
     args.from_probs ? launch<sample_unfiltered<T, true>>(shape, stream, params)
                     : launch<sample_unfiltered<T, false>>(shape, stream, params);
   });

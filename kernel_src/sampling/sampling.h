@@ -1,6 +1,8 @@
 // Draws one token from each row of logits or probabilities.
 #pragma once
 
+#include <type_traits>
+
 #include "common/gpu.h"
 #include "common/rows.h"
 
@@ -9,13 +11,19 @@ namespace qk {
 // With each token's mass at most 2^36, a row's total then fits 64 bits.
 constexpr int64_t kMaxVocabulary = int64_t(1) << 27;
 
-// A parameter: one value for each row, of any real type, or else `constant`.
+// The dtypes in which the kernels read parameters.
+constexpr bool is_parameter_dtype(DType dtype) {
+  return dtype == DType::kF32 || dtype == DType::kF64 || dtype == DType::kI32 ||
+         dtype == DType::kI64;
+}
+
+// A parameter: one value for each row, or else `constant`.
 template <class T>
 struct PerRow {
   T constant{};
   const void* data = nullptr;
   int64_t stride = 0;
-  DType dtype{};
+  DType dtype = std::is_integral_v<T> ? DType::kI64 : DType::kF64;
 };
 
 struct SamplingArgs {

@@ -18,10 +18,20 @@ constexpr int kQuadsPerThread = kBinsPerThread / 4;
 constexpr int kMaxFinalists = 96;
 
 struct Search {
+  static constexpr uint64_t kUnknown = UINT64_MAX;
+
   Key low, high;    // the cut is in this range
-  uint64_t target;  // the amount still wanted from it; for top-p, 0 until the total is known
-  float top_p;      // 1 when the amount is a count
-  uint64_t within = ~uint64_t(0);  // the amount in the range, once known
+  uint64_t target;  // the amount still wanted from it; for top-p, unknown until the total is
+  float top_p;      // below 1 if the amount is a mass, and not a count
+  uint64_t within;  // the amount in the range
+
+  static QK_DEVICE Search for_count(Key low, Key high, int count) {
+    return {low, high, uint64_t(count), 1, kUnknown};
+  }
+
+  static QK_DEVICE Search for_share(Key low, Key high, float top_p) {
+    return {low, high, kUnknown, top_p, kUnknown};
+  }
 
   // A search with an empty range, above which every key from `floor` up lies.
   static QK_DEVICE Search all_from(Key floor) { return {floor, floor - 1, 0, 1, 0}; }
@@ -30,7 +40,7 @@ struct Search {
   QK_DEVICE bool by_mass() const { return top_p < 1; }
   QK_DEVICE bool contains(Key key) const { return high - key <= high - low; }
   QK_DEVICE uint64_t target_given(uint64_t total) const {
-    return target ? target : top_p_target(top_p, total);
+    return target == kUnknown ? top_p_target(top_p, total) : target;
   }
 };
 
@@ -38,6 +48,8 @@ struct Finalist {
   Key key;
   uint64_t amount;
 };
+
+constexpr int kNoBin = -1;
 
 struct SelectStorage {
   // The two halves of 64-bit sums: shared memory has no native 64-bit atomic add.
@@ -53,6 +65,61 @@ struct SelectStorage {
 
 // Takes the additions that are not wanted. That is cheaper than a branch around them.
 QK_DEVICE int spare_bin() { return kBins + lane(); }
+
+// Divides a search's range into bins of equally many keys, from the top.
+class KeyBins {
+ public:
+  QK_DEVICE explicit KeyBins(const Search& search) : search_(search) {
+    shift_ = max(0, 64 - __clzll(search.high - search.low) - kDigitBits);
+  }
+
+  QK_DEVICE int bin_of(Key key, float) const {
+    return search_.contains(key) ? int((search_.high - key) >> shift_) : spare_bin();
+  }
+
+  QK_DEVICE void confine(Search& search, int bin) const {
+    search.high -= Key(bin) << shift_;
+    search.low = search.high - min(search.high - search.low, (Key(1) << shift_) - 1);
+  }
+
+ private:
+  Search search_;
+  int shift_;
+};
+
+// Divides it into bins equally wide in score. Half of all keys lie between -1 and 1, so KeyBins
+// crowd a row of logits into a few dozen bins. Tokens outside the range must amount to nothing.
+class ScoreBins {
+ public:
+  QK_DEVICE explicit ScoreBins(const Search& search) {
+    const float best = score_of(search.high), span = best - score_of(search.low);
+    constexpr uint32_t kExponent = 0x7F800000u;  // a power of two, so that the edges are exact
+    per_score_ = __uint_as_float(__float_as_uint((kBins - 2) / span) & kExponent);
+    are_exact_ = span > 0x1p-100f && fabsf(best) * per_score_ < 0x1p21f;
+    top_ = rounded_down(best);
+  }
+
+  // Not if the range is very narrow, in itself or beside its scores.
+  QK_DEVICE bool are_exact() const { return are_exact_; }
+
+  QK_DEVICE int bin_of(Key, float score) const {
+    return min(__float_as_uint(top_) - __float_as_uint(rounded_down(score)), unsigned(spare_bin()));
+  }
+
+  QK_DEVICE void confine(Search& search, int bin) const {
+    const float edge = top_ - kWhole - bin;
+    search.low = higher(search.low, floor_of(edge / per_score_));
+    search.high = min(search.high, floor_of((edge + 1) / per_score_) - 1);
+  }
+
+ private:
+  static constexpr float kWhole = 0x1.8p23f;  // around this, floats are the whole numbers
+
+  QK_DEVICE float rounded_down(float score) const { return __fmaf_rd(score, per_score_, kWhole); }
+
+  float per_score_, top_;
+  bool are_exact_;
+};
 
 QK_DEVICE void add_to_bin(SelectStorage& storage, int bin, uint64_t amount) {
   const uint32_t low = uint32_t(amount);
@@ -96,7 +163,7 @@ QK_DEVICE void choose_bin(const Team& team, SelectStorage& storage, const Search
   uint64_t target = search.target_given(__shfl_sync(kAllLanes, running, kWarpSize - 1));
   const int holder = __ffs(__ballot_sync(kAllLanes, running >= target)) - 1;
   if (holder < 0) {
-    if (lane() == 0) storage.chosen_bin = -1;
+    if (lane() == 0) storage.chosen_bin = kNoBin;
     return;
   }
   target -= __shfl_sync(kAllLanes, running - own, holder);
@@ -118,25 +185,23 @@ QK_DEVICE void choose_bin(const Team& team, SelectStorage& storage, const Search
   }
 }
 
-// Narrows the search by one digit, over the keys that for_each(f) hands to f(key, score). Returns
-// false, and leaves the search as it is, if they fall short of the target.
-template <class ForEach>
-QK_DEVICE bool narrow(const Team& team, SelectStorage& storage, Search& search,
+// Narrows the search to one of `bins`, over the keys that for_each(f) hands to f(key, score).
+// Returns false, and leaves the search as it is, if they fall short of the target.
+template <class Bins, class ForEach>
+QK_DEVICE bool narrow(const Team& team, SelectStorage& storage, Search& search, const Bins bins,
                       const Masses& masses, ForEach for_each) {
-  const int shift = max(0, 64 - __clzll(search.high - search.low) - kDigitBits);
 #pragma unroll
   for (int quad = 0; quad < kQuadsPerThread; ++quad) {
     reinterpret_cast<uint4*>(storage.bins_low)[quad * kThreads + threadIdx.x] = {};
     reinterpret_cast<uint4*>(storage.bins_high)[quad * kThreads + threadIdx.x] = {};
   }
   __syncthreads();
-  const auto bin_of = [&](Key key) {
-    return search.contains(key) ? int((search.high - key) >> shift) : spare_bin();
-  };
   if (search.by_mass()) {
-    for_each([&](Key key, float score) { add_to_bin(storage, bin_of(key), masses(score)); });
+    for_each(
+        [&](Key key, float score) { add_to_bin(storage, bins.bin_of(key, score), masses(score)); });
   } else {
-    for_each([&](Key key, float) { atomicAdd(&storage.bins_low[bin_of(key)], 1); });
+    for_each(
+        [&](Key key, float score) { atomicAdd(&storage.bins_low[bins.bin_of(key, score)], 1); });
   }
   __syncthreads();
   uint64_t sums[kBinsPerThread] = {};
@@ -146,11 +211,10 @@ QK_DEVICE bool narrow(const Team& team, SelectStorage& storage, Search& search,
   team.sync();
   if (warp() == 0) choose_bin(team, storage, search);
   team.sync();
-  if (storage.chosen_bin < 0) return false;
+  if (storage.chosen_bin == kNoBin) return false;
   search.target = storage.remaining;
   search.within = storage.in_chosen_bin;
-  search.high -= Key(storage.chosen_bin) << shift;
-  search.low = search.high - min(search.high - search.low, (Key(1) << shift) - 1);
+  bins.confine(search, storage.chosen_bin);
   return true;
 }
 
@@ -172,9 +236,10 @@ QK_DEVICE Key find_cut(SelectStorage& storage, Search search, Masses masses, con
       __syncthreads();
       if (storage.finalist_count <= kMaxFinalists) break;
     }
-    const bool reached = narrow(Team::block(), storage, search, masses, [&](auto f) {
-      for (int i = threadIdx.x; i < count; i += kThreads) f(list[i], score_of(list[i]));
-    });
+    const bool reached =
+        narrow(Team::block(), storage, search, KeyBins(search), masses, [&](auto f) {
+          for (int i = threadIdx.x; i < count; i += kThreads) f(list[i], score_of(list[i]));
+        });
     if (!reached) return search.low;
   }
 
