@@ -1,4 +1,4 @@
-"""The CPU's products, with each instruction set that this processor has."""
+"""The CPU's products and attention, with each instruction set that this processor has."""
 
 import itertools
 import multiprocessing
@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from . import reference
+from . import reference, test_attention
 from .helpers import FLOATS, assert_rounded, assert_same_bits, randn, shifted
 from .package import qk
 
@@ -114,6 +114,26 @@ def test_a_weight_is_never_copied(dtype):
     assert max(event.cpu_memory_usage for event in profile.function_events) == out.nbytes
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_attention_on_any_number_of_threads(dtype):
+    batch = test_attention.Ragged([(130, 150), (1, 300), (9, 9)], (6, 2), dtype=dtype, device="cpu")
+    torch.set_num_threads(1)
+    expected = batch.attend()
+    torch.set_num_threads(3)
+    assert_same_bits(batch.attend(), expected)
+
+
+@pytest.mark.parametrize("heads", [(1, 1), (4, 2)])
+def test_a_later_nan_does_not_reach_earlier_queries(heads):
+    batch = test_attention.Ragged([(45, 45)], heads, device="cpu")
+    expected = batch.attend()
+    for cache in batch.caches:
+        cache[batch.table[0, 2], :, 8] = torch.nan
+    out = batch.attend()
+    assert_same_bits(out[:40], expected[:40])
+    assert out[40:].isnan().all()
+
+
 def set_cap_and_call(cap, function, *arguments):
     os.environ[CAP] = cap
     return function(*arguments)
@@ -134,7 +154,8 @@ LESSER = {"AVX2": ["plain"], "AVX512": ["plain", "avx2", "avx512"]}
 def test_lesser_instruction_sets(cap):
     if CAP in os.environ or cap not in LESSER.get(torch.backends.cpu.get_cpu_capability(), []):
         pytest.skip("this processor has nothing better, so the other tests cover all it can run")
-    arguments = ["-q", __file__, "-k", "not instruction_set"]
+    attention = f"{test_attention.__file__}::test_ragged_queries_over_pages[cpu]"
+    arguments = ["-q", __file__, attention, "-k", "not instruction_set"]
     assert with_cap(cap, pytest.main, arguments) == pytest.ExitCode.OK
 
 

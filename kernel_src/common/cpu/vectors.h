@@ -135,6 +135,20 @@ QK_INLINE Quad sum_each(Floats a, Floats b, Floats c, Floats d) {
   return add_quads(add_neighbours(add_neighbours(a, b), add_neighbours(c, d)));
 }
 
+QK_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_as<Ints>(kNumbers);
+}
+
+QK_INLINE float max_lane(Floats v) {
+  QK_UNROLL
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    const Floats other = __builtin_shuffle(v, lane_numbers() ^ distance);
+    v = other > v ? other : v;
+  }
+  return v[0];
+}
+
 // e^x to two units in the last place, for x <= 0. It is 0 below -87, and NaN for NaN.
 QK_INLINE Floats exp_of_negative(Floats x) {
   // Adding this rounds to an integer, and leaves that integer plus fp32's bias in the low bits.
