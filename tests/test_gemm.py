@@ -1,12 +1,16 @@
 import itertools
+import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from kernels import get_local_kernel
 
-from . import reference
+from . import every_gemm, reference
 from .helpers import (
     FLOATS,
     HALVES,
@@ -18,6 +22,7 @@ from .helpers import (
     shifted,
     spaced,
 )
+from .launches import CAPABILITY, HOPPER, VARIANT, kernels_run
 from .package import qk
 
 QWEN3_8B = [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288), (151936, 4096)]
@@ -27,11 +32,125 @@ def operands(m, n, k, dtype=torch.bfloat16, *, device):
     return [randn(*shape, dtype=dtype, device=device) for shape in ((m, k), (n, k), (n,))]
 
 
+ON_SM100 = CAPABILITY is not None and CAPABILITY[0] == 10
+FAMILY = "sm90" if HOPPER else "sm80"
+
+
 @pytest.fixture
 def most_rows(cuda):
-    """The largest M that our own kernels serve on this GPU, as far as the tests go."""
-    a, b, _ = operands(65, 8, 8, device=cuda)
-    return 5000 if qk.ops.gemm(a.clone(), a, b, None, None) else 64
+    """The largest M that our own kernels should serve on this GPU, as far as the tests go."""
+    return 64 if ON_SM100 else 5000
+
+
+def every_form(package, a, b, bias, residual):
+    n = len(b)
+    return [
+        package.gemm(a, b),
+        package.gemm(a, b, bias, out_dtype=torch.float32),
+        package.gemm_add(a, b, residual, bias),
+        *package.gemm_qkv(a, *b.split([n // 2, n // 4, n - n // 2 - n // 4]), bias),
+        package.gemm_swiglu(a, b[: n // 2], b[-(n // 2) :]),
+    ]
+
+
+@pytest.mark.kernels_ci
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("m", [1, 64, 65, 3000])
+def test_each_product_is_one_launch_of_this_gpus_kernel(cuda, most_rows, dtype, m):
+    arguments = *operands(m, 1024, 512, dtype, device=cuda), randn(m, 1024, device=cuda).to(dtype)
+    names = kernels_run(lambda: every_form(qk, *arguments))
+    if m > most_rows:
+        assert names and not any("qk::" in name for name in names)
+    else:
+        assert len(names) == 5 and all(f"qk::{FAMILY}::" in name for name in names), names
+
+
+def test_the_sanitizers_cases_reach_every_kernel_in_the_library(cuda):
+    if ON_SM100:
+        pytest.skip("the larger cases are torch's here")
+    (library,) = VARIANT.glob("*.so")
+    mangled = rf"_ZN2qk4{FAMILY}\w+?4gemmI(\w+?)6ParamsE".encode()
+    compiled = set(re.findall(mangled, library.read_bytes()))
+    run = {name for name in kernels_run(every_gemm.exercise) if f"qk::{FAMILY}::" in name}
+    assert len(run) == len(compiled) > 0
+
+
+def test_every_kernel_is_right_and_gives_the_bits_of_the_chosen_one(cuda, most_rows):
+    for product, index in every_gemm.cases():
+        if product.m <= most_rows:
+            call, exact = product.prepare()
+            with every_gemm.forced(index):
+                out = call()
+            assert_rounded(out, *exact())
+            assert_same_bits(out, call())
+
+
+def test_a_tiling_that_does_not_exist_is_refused(cuda):
+    a, b, _ = operands(4, 16, 16, device=cuda)
+    with every_gemm.forced(10**6), pytest.raises(RuntimeError, match="no tiling"):
+        qk.gemm(a, b)
+    assert_rounded(qk.gemm(a, b), *reference.gemm(a, b))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_the_portable_build_has_the_bits_of_hoppers(cuda, dtype):
+    if not (HOPPER and (folder := os.environ.get("QWEN3_KERNELS_PORTABLE_BUILD"))):
+        pytest.skip("needs a Hopper, and a build for 8.0+PTX in QWEN3_KERNELS_PORTABLE_BUILD")
+    portable = get_local_kernel(Path(folder))
+    sizes = [(6144, 4096), (1024, 12288), (1001, 1000), (264, 72), (9, 3)]
+    for m, (n, k) in itertools.product([1, 7, 16, 31, 64, 130, 700, 2500], sizes):
+        a, b, bias = operands(m, n, k, dtype, device=cuda)
+        arguments = a, b / 8, bias, 30 * randn(m, n, dtype=dtype, device=cuda)
+        pairs = zip(every_form(portable, *arguments), every_form(qk, *arguments), strict=True)
+        for ours, hoppers in pairs:
+            assert_same_bits(ours, hoppers)
+    assert "qk::sm80::" in kernels_run(lambda: portable.gemm(a, b))[-1]
+
+
+@pytest.mark.parametrize("rows", [1, 48, 700, 5000])
+def test_fused_forms_see_what_the_kernel_before_wrote(cuda, rows):
+    """Each argument in turn is the output of the product just before, in a buffer used before."""
+    if ON_SM100:
+        pytest.skip("weights are written by products that are torch's here")
+    size = 1024
+    shapes = [(rows, size)] * 3 + [(size, size)] * 3 + [(size,)]
+    start = [
+        randn(*shape, device=cuda) / (32 if i in (3, 4, 5) else 1) for i, shape in enumerate(shapes)
+    ]
+    a, residual, out, *weights, bias = state = [torch.empty_like(t) for t in start]
+    tokens, matrices, ops = start[:3], start[3:6], qk.ops
+    biases, wide = bias.new_empty(3 * size), a.new_empty(rows, 3 * size)
+
+    def chain(between):
+        def after_writing(target, source, weight, product, *arguments):
+            target.zero_()
+            for call in (
+                lambda: ops.gemm(target, source, weight, None, None),
+                lambda: product(*arguments),
+            ):
+                call()
+                between()
+            return arguments[0].clone()
+
+        for tensor, value in zip(state, start, strict=True):
+            tensor.copy_(value)
+        writes = [(a, tokens[1], matrices[0])]
+        writes += [(weight, matrices[i - 1], matrices[i]) for i, weight in enumerate(weights)]
+        add = [*writes[:2], (residual, tokens[2], matrices[1]), (bias, tokens[0][0], matrices[2])]
+        qkv = [(biases, tokens[0][0], torch.cat(matrices)), *writes]
+        return [
+            *(after_writing(*w, ops.gemm, out, a, weights[0], bias, residual) for w in add),
+            *(after_writing(*w, ops.gemm_qkv, wide, a, *weights, biases) for w in qkv),
+            *(after_writing(*w, ops.gemm_swiglu, out, a, *weights[:2]) for w in writes[:3]),
+        ]
+
+    expected = chain(torch.cuda.synchronize)
+    assert all(tensor.isfinite().all() for tensor in expected)
+    graph, results = captured(lambda: chain(lambda: None))
+    for _ in range(10):
+        graph.replay()
+        for result, wanted in zip(results, expected, strict=True):
+            assert_same_bits(result, wanted)
 
 
 @pytest.mark.kernels_ci

@@ -23,6 +23,7 @@ using Operations = std::vector<Operation>;
 
 Operations attention_operations();
 Operations gemm_operations();
+Operations gemm_tuning_operations();
 Operations recording_operations();
 Operations rmsnorm_operations();
 Operations sampling_operations();

@@ -7,8 +7,6 @@
 
 namespace qk::sm90 {
 
-// A thread's accumulators are two tall rows, eight apart, by two neighbouring wide rows in each
-// octet of them.
 template <class T, int kWidth, Form kForm>
 class Consumer {
  public:
@@ -26,19 +24,20 @@ class Consumer {
     ptx::wait_for_cluster();
     ptx::wait_for_previous_kernel();
     for (bool more = true; more;) {
-      start();
+      Out out(args_, part_, thread() / kWarpSize * 16);
+      start(out);
       Part next = part_;
       multiply(ring, [&] {
         more = schedule.advance();
         if (more) next = locate(schedule.tile());
       });
-      finish();
+      kGated ? Out::apply_swiglu(sums_[0], ups()) : out.add_bias(sums_[0]);
       if (kWidth > kWidestNarrow && plan_.slots > 0) {
         store_staged<T, kWidth, kFlipped>(params_, stages, warpgroup_, part_, sums_[0]);
       } else if (!kGated && args_.fp32_out) {
-        for_each_element<float>(args_.out, [](float* out, float& sum) { *out = sum; });
+        out.store_fp32(sums_[0]);
       } else {
-        for_each_element<T>(args_.out, [](T* out, float& sum) { *out = from_float<T>(sum); });
+        out.store_rounded(sums_[0]);
       }
       part_ = next;
     }
@@ -46,14 +45,16 @@ class Consumer {
   }
 
  private:
-  static constexpr bool kGated = kForm == Form::kGated, kFlipped = kForm == Form::kFlipped;
+  static constexpr bool kGated = is_gated(kForm), kFlipped = is_flipped(kForm);
+  static constexpr int kTallOperands = kForm == Form::kGated ? 2 : 1;
+  static constexpr int kWgmmaWidth = kForm == Form::kGatedFlipped ? 2 * kWidth : kWidth;
+  using Out = Epilogue<T, kWidth, kFlipped>;
 
   static QK_DEVICE int thread() { return threadIdx.x % kWarpgroupSize; }
   static QK_DEVICE int lane() { return threadIdx.x % kWarpSize; }
-  static QK_DEVICE int tall_row(int half) {
-    return thread() / kWarpSize * 16 + lane() / 4 + half * 8;
+  QK_DEVICE const float* ups() const {
+    return sums_[kTallOperands - 1] + (kWgmmaWidth - kWidth) / 2;
   }
-  static QK_DEVICE int wide_row() { return lane() % 4 * 2; }
 
   QK_DEVICE Part locate(const Tile& tile) const {
     const int skipped = warpgroup_ * plan_.group_rows, tokens = args_.m - tile.first_token;
@@ -63,37 +64,12 @@ class Consumer {
             min(plan_.wide_rows, kFlipped ? tile.weights.rows : tokens)};
   }
 
-  // Calls f(address in `matrix`, accumulator) for this thread's elements that exist.
-  template <class E, class F>
-  QK_DEVICE void for_each_element(const Matrix& matrix, F f) {
-    const int64_t tall_stride = kFlipped ? matrix.stride : 1,
-                  wide_stride = kFlipped ? 1 : matrix.stride;
-    E* address = matrix.at<E>(part_.first_token, part_.first_column) + tall_row(0) * tall_stride +
-                 wide_row() * wide_stride;
-    const int wide_rows = part_.wide_rows - wide_row();
+  QK_DEVICE void start(Out& out) {
 #pragma unroll
-    for (int octet = 0; octet < kWidth / 8; ++octet, address += 8 * wide_stride) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (octet * 8 + i % 2 < wide_rows && tall_row(i / 2) < part_.tall_rows) {
-          f(address + i % 2 * wide_stride + i / 2 * 8 * tall_stride, sums_[0][octet * 4 + i]);
-        }
-      }
-    }
-  }
-
-  // The residual is the sum's first term, so that its load overlaps the first copies.
-  QK_DEVICE void start() {
-#pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) sums_[0][i] = sums_[kGated][i] = 0;
-    if (!kGated && args_.residual.data) {
-      for_each_element<T>(args_.residual, [](T* in, float& sum) { sum = to_float(*in); });
-    }
-    if (kForm == Form::kUsual && args_.bias) {
-      for (int half = 0; half < 2; ++half) {
-        const bool exists = tall_row(half) < part_.tall_rows;
-        bias_[half] = exists ? load_bias<T>(args_, part_.first_column + tall_row(half)) : 0.0f;
-      }
+    for (int i = 0; i < kWgmmaWidth / 2; ++i) sums_[0][i] = sums_[kTallOperands - 1][i] = 0;
+    if constexpr (!kGated) {
+      out.load_bias();
+      out.load_residual(sums_[0]);
     }
   }
 
@@ -109,7 +85,7 @@ class Consumer {
 #pragma unroll
     for (int k = 0; k < kChunkBytes / ptx::kOperandUnit; k += 16 * sizeof(T) / ptx::kOperandUnit) {
 #pragma unroll
-      for (int matrix = 0; matrix <= kGated; ++matrix) {
+      for (int matrix = 0; matrix < kTallOperands; ++matrix) {
         ptx::wgmma<T>(sums_[matrix], tall + matrix * matrix_size + k, wide + k);
       }
     }
@@ -131,7 +107,7 @@ class Consumer {
     for (auto& sums : sums_) ptx::pin(sums);
 #pragma unroll 1
     do {
-      uint32_t tall = ring.data + own_rows, wide = ring.data + (1 + kGated) * matrix_size;
+      uint32_t tall = ring.data + own_rows, wide = ring.data + kTallOperands * matrix_size;
       const uint32_t end = tall + matrix_size;
       ptx::barrier_wait(ring.full, ring.parity);
 #pragma unroll 1
@@ -157,19 +133,6 @@ class Consumer {
     if constexpr (kOverlap) release(finishing);
   }
 
-  QK_DEVICE void finish() {
-    if constexpr (kGated) {
-#pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) sums_[0][i] = swiglu(sums_[0][i], sums_[1][i]);
-    } else if (args_.bias) {
-#pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) {
-        const int column = min(part_.first_column + i / 4 * 8 + wide_row() + i % 2, args_.n - 1);
-        sums_[0][i] += kFlipped ? load_bias<T>(args_, column) : bias_[i / 2 % 2];
-      }
-    }
-  }
-
   const Params& params_;
   const Plan& plan_;
   const GemmArgs& args_;
@@ -177,8 +140,7 @@ class Consumer {
   uint32_t to_empty_;
   bool releases_;
   Part part_;
-  float bias_[2] = {};
-  float sums_[1 + kGated][kWidth / 2];
+  float sums_[kTallOperands][kWgmmaWidth / 2];
 };
 
 }  // namespace qk::sm90

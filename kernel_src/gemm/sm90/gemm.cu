@@ -11,6 +11,7 @@
 
 #include "common/launch.cuh"
 #include "common/tensor_map.cuh"
+#include "gemm/families.h"
 #include "gemm/sm90/consumer.cuh"
 #include "gemm/sm90/producer.cuh"
 
@@ -94,7 +95,7 @@ void gemm_sm90(const GemmArgs& args, const Stream& stream) {
   }
   if (plan.slots > 0) {
     const auto piece_map = [&](int wide_rows) {
-      const bool flipped = plan.form == Form::kFlipped;
+      const bool flipped = is_flipped(plan.form);
       const int columns = flipped ? wide_rows : plan.group_rows;
       return tensor_map(args.out, args.n, columns, flipped ? plan.group_rows : wide_rows, 1,
                         is_swizzled(columns));
@@ -103,8 +104,13 @@ void gemm_sm90(const GemmArgs& args, const Stream& stream) {
     params.short_piece = params.piece = piece_map(std::min(plan.wide_rows, kPieceRows));
     if (plan.wide_rows > kPieceRows && rest > 0) params.short_piece = piece_map(rest);
   }
+  if (plan.prefetches_residual) {
+    params.residual =
+        tensor_map(args.residual, args.n, plan.weights.rows, plan.tokens.rows, 1, false);
+  }
   dispatch_half(args.dtype, [&](auto type) {
-    launch_form<decltype(type), Form::kUsual, Form::kGated, Form::kFlipped>(params, stream);
+    launch_form<decltype(type), Form::kUsual, Form::kGated, Form::kFlipped, Form::kGatedFlipped>(
+        params, stream);
   });
 }
 

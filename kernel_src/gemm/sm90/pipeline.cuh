@@ -14,6 +14,7 @@ struct Params {
   CUtensorMap piece, short_piece;         // of `out`
   GemmArgs args;
   Plan plan;
+  CUtensorMap residual;
 };
 
 struct Tile {

@@ -6,13 +6,9 @@
 namespace qk::sm90 {
 namespace {
 
-// A store through the copy engine needs aligned rows, and is not cut short between projections.
-bool can_stage(const Plan& plan, const GemmArgs& args) {
-  for (int p = 0; p + 1 < args.projections(); ++p) {
-    if (args.b[p].rows != args.n && args.b[p].rows % plan.group_rows != 0) return false;
-  }
-  return plan.width > kWidestNarrow && !args.fp32_out && is_vector_aligned(args.out.data) &&
-         args.n % kGemmAlignment == 0 && args.out.stride % kGemmAlignment == 0;
+bool has_aligned_rows(const Matrix& matrix, int columns) {
+  return is_vector_aligned(matrix.data) && matrix.stride % kGemmAlignment == 0 &&
+         matrix.stride >= columns;
 }
 
 void add_stages(Plan& plan, const GemmArgs& args, const Gpu& gpu) {
@@ -21,16 +17,15 @@ void add_stages(Plan& plan, const GemmArgs& args, const Gpu& gpu) {
   const int stage_bytes = (plan.width <= kWidestNarrow ? 48 : 32) << 10;
   const int chunks = ceil_div(args.k, kChunk);
   const int chunk_bytes = (plan.matrices() * plan.weights.rows + plan.tokens.rows) * kChunkBytes;
-  plan.chunks_per_stage =
-      args.k % kChunk ? 1 : std::clamp(stage_bytes / chunk_bytes, 1, kMostChunks);
+  const bool needs_single = args.k % kChunk != 0 || plan.form == Form::kGatedFlipped;
+  plan.chunks_per_stage = needs_single ? 1 : std::clamp(stage_bytes / chunk_bytes, 1, kMostChunks);
   while (chunks % plan.chunks_per_stage != 0) --plan.chunks_per_stage;
   plan.steps = chunks / plan.chunks_per_stage;
 
   const int row_bytes = plan.chunks_per_stage * kChunkBytes;
   plan.tall_bytes = plan.warpgroups * plan.group_rows * row_bytes;
   plan.wide_bytes = plan.wide_rows * row_bytes;
-  plan.stage_bytes =
-      round_up(plan.matrices() * plan.tall_bytes + plan.wide_bytes, kSwizzleAlignment);
+  plan.stage_bytes = round_up(plan.chunks_per_stage * chunk_bytes, kSwizzleAlignment);
   plan.slot_bytes = round_up(plan.group_rows, 8) * kPieceRows * 2;
 
   // Stages matter more than slots, which get the room that is left.
@@ -53,6 +48,14 @@ void add_stages(Plan& plan, const GemmArgs& args, const Gpu& gpu) {
 
 }  // namespace
 
+bool can_stage(const Plan& plan, const GemmArgs& args) {
+  for (int p = 0; p + 1 < args.projections() && args.b[p + 1].rows > 0; ++p) {
+    if (args.b[p].rows < plan.weights.rows || args.b[p].rows % kGemmAlignment != 0) return false;
+  }
+  return plan.width > kWidestNarrow && !args.fp32_out && has_aligned_rows(args.out, args.n) &&
+         args.n % kGemmAlignment == 0;
+}
+
 Plan make_plan(const GemmArgs& args, const Gpu& gpu) {
   constexpr int kBandTokens = 2048;         // about as many as one wave has rows of the weights
   constexpr int kPrefetchBytes = 48 << 10;  // of a block: what memory delivers between two kernels
@@ -67,6 +70,8 @@ Plan make_plan(const GemmArgs& args, const Gpu& gpu) {
   plan.weights_read_once = plan.tokens.count == band;
   const int step_bytes = plan.chunks_per_stage * plan.matrices() * plan.weights.rows * kChunkBytes;
   plan.prefetch_steps = std::clamp(kPrefetchBytes / step_bytes, 1, plan.steps);
+  plan.prefetches_residual =
+      args.residual.data && has_aligned_rows(args.residual, args.n) && plan.waves() > 1;
   return plan;
 }
 

@@ -21,7 +21,17 @@ constexpr int kPieceRows = 64;  // of the wide operand, whose results leave in o
 constexpr int kMaxStages = 16;
 constexpr int kSwizzleAlignment = 1024;
 
-enum class Form { kUsual, kGated, kFlipped };
+// A gated product multiplies two tall operands by the tokens. Flipped, it has one wgmma of twice
+// the width, the gate's rows and then the up projection's.
+enum class Form { kUsual, kGated, kFlipped, kGatedFlipped };
+
+QK_HOST_DEVICE constexpr bool is_gated(Form form) {
+  return form == Form::kGated || form == Form::kGatedFlipped;
+}
+
+QK_HOST_DEVICE constexpr bool is_flipped(Form form) {
+  return form == Form::kFlipped || form == Form::kGatedFlipped;
+}
 
 // The widths of wgmma that each form has. Each is a kernel of its own.
 template <Form kForm>
@@ -31,15 +41,17 @@ constexpr auto widths() {
                                  192, 200, 208, 224, 256>{};
   } else if constexpr (kForm == Form::kGated) {
     return std::integer_sequence<int, 8, 16, 32, 64, 96, 128>{};
+  } else if constexpr (kForm == Form::kGatedFlipped) {
+    return std::integer_sequence<int, 24, 48, 64, 80, 96, 104, 112, 128>{};
   } else {
     return std::integer_sequence<int, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 144, 160,
-                                 176, 192, 208>{};
+                                 176, 192, 208, 256>{};
   }
 }
 
 // What the register file allows, at width / 2 accumulators a thread and twice that when gated.
 constexpr int max_warpgroups(int width, Form form) {
-  return width * (form == Form::kGated ? 2 : 1) <= 200 ? 3 : 2;
+  return width * (is_gated(form) ? 2 : 1) <= 200 ? 3 : 2;
 }
 
 // How one operand is cut.
@@ -66,7 +78,8 @@ struct Plan {
   Divisor band_tiles;  // in clusters
   Divisor weight_rows;
 
-  // A stage holds the chunks of the tall operand (gated: of both), then those of the wide one.
+  // A stage holds the chunks of the tall operand, then those of the wide one. Gated weights come
+  // twice.
   int chunks_per_stage;  // one if K ends inside a chunk
   int tall_bytes, wide_bytes, stage_bytes;
   int steps;   // stages in all of K
@@ -79,12 +92,16 @@ struct Plan {
 
   int prefetch_steps;  // brought to L2 while the kernel before still runs
   bool weights_read_once;
+  bool prefetches_residual;  // to L2, for each tile after the first
 
-  int matrices() const { return form == Form::kGated ? 2 : 1; }
+  int matrices() const { return is_gated(form) ? 2 : 1; }
   int64_t tiles() const { return int64_t(tokens.count) * weights.count * cluster; }
   int blocks() const { return clusters * cluster; }
   int64_t waves() const { return ceil_div(tiles(), blocks()); }
 };
+
+// Whether results can leave through the copy engine, which needs aligned rows and whole tiles.
+bool can_stage(const Plan& plan, const GemmArgs& args);
 
 // A plan that is filled in up to `clusters`.
 Plan choose_tiling(const GemmArgs& args, const Gpu& gpu);

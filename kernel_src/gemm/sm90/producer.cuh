@@ -8,15 +8,14 @@ namespace qk::sm90 {
 // With kShared, other blocks of the cluster need the same rows, and all take turns to load a stage.
 template <Form kForm, bool kWeights, bool kShared>
 QK_DEVICE void produce(const Params& params, uint32_t base) {
-  constexpr bool kTall = kWeights != (kForm == Form::kFlipped);
-  constexpr int kMatrices = kWeights && kForm == Form::kGated ? 2 : 1;
+  constexpr bool kTall = kWeights != is_flipped(kForm);
+  constexpr int kMatrices = kWeights && is_gated(kForm) ? 2 : 1;
   const Plan& plan = params.plan;
   Schedule schedule(params);
   Tile tile = schedule.tile();
   const auto map = [&](int matrix) -> const CUtensorMap& {
-    return kWeights
-               ? params.operands[1 + (kForm == Form::kUsual ? tile.weights.projection : matrix)]
-               : params.operands[0];
+    return kWeights ? params.operands[1 + (is_gated(kForm) ? matrix : tile.weights.projection)]
+                    : params.operands[0];
   };
   // Along K, a tensor map counts either whole chunks or values: see tensor_map.
   const int chunks_step = warp_uniform(plan.chunks_per_stage > 1 ? plan.chunks_per_stage : 0);
@@ -68,6 +67,10 @@ QK_DEVICE void produce(const Params& params, uint32_t base) {
     }
     if (!more) break;
     tile = schedule.tile();
+    // The consumers are still a ring of stages and a store away from needing it.
+    if (!kWeights && plan.prefetches_residual) {
+      ptx::tma_prefetch_to_l2(params.residual, {tile.weights.first_column, tile.first_token, 0});
+    }
   }
   if constexpr (!kWeights) {
     // The last store is about to need these.

@@ -3,14 +3,10 @@
 #pragma once
 
 #include "common/ptx/wgmma.cuh"
+#include "gemm/epilogue.cuh"
 #include "gemm/sm90/pipeline.cuh"
 
 namespace qk::sm90 {
-
-// A warpgroup's part of `out`, and how many rows of each operand exist in it.
-struct Part {
-  int first_token, first_column, tall_rows, wide_rows;
-};
 
 // A slot has a row for each token. The copy engine can swizzle those that span all banks.
 QK_HOST_DEVICE constexpr bool is_swizzled(int columns) { return columns * 2 == kChunkBytes; }

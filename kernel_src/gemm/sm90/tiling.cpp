@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "gemm/families.h"
 #include "gemm/sm90/plan.h"
 
 namespace qk::sm90 {
@@ -26,7 +27,7 @@ constexpr double kEarlyStartCycles = 2130;  // gained if all of the next kernel'
 
 Plan tiled(const GemmArgs& args, const Gpu& gpu, Form form, int width, int warpgroups,
            int group_rows, std::array<int, 2> cluster) {
-  const bool flipped = form == Form::kFlipped;
+  const bool flipped = is_flipped(form);
   const int tall = warpgroups * group_rows;
   Plan plan{form, width, warpgroups, group_rows};
   plan.weights = {flipped ? width : tall, cluster[0]};
@@ -80,10 +81,11 @@ double cycles(const Plan& plan, const GemmArgs& args, const Gpu& gpu) {
   const double spare = may_crowd ? 0 : std::min(1.0, double(room) / plan.blocks() - 1);
 
   // What each of four limits allows for one chunk of K.
-  const double wgmmas = kChunk / 16 * plan.matrices() * plan.warpgroups;
-  const double arithmetic = wgmmas * plan.width / 2 * kTensorSlowdown;
-  const double shared_memory =
-      wgmmas * (kTallOperandCycles + plan.width / 4) + kRowWriteCycles * (weights + tokens);
+  const int joined = plan.form == Form::kGatedFlipped ? 2 : 1;
+  const double wgmmas = kChunk / 16 * plan.matrices() / joined * plan.warpgroups;
+  const double arithmetic = wgmmas * joined * plan.width / 2 * kTensorSlowdown;
+  const double shared_memory = wgmmas * (kTallOperandCycles + joined * plan.width / 4) +
+                               kRowWriteCycles * (weights + tokens);
   const double tensor = waves * std::max(arithmetic, shared_memory);
   const double block =
       waves * (kWeightRowCycles * weights + kTokenRowCycles * tokens + kMissingRowCycles * missing);
@@ -110,7 +112,7 @@ void for_each_plan(const GemmArgs& args, const Gpu& gpu, std::integer_sequence<i
         for (const auto& cluster : kClusters) {
           const Plan plan = tiled(args, gpu, kForm, width, warpgroups, rows, cluster);
           const int share = ceil_div(args.m, plan.tokens.count * cluster[1]);
-          const int smaller = kForm == Form::kFlipped
+          const int smaller = is_flipped(kForm)
                                   ? std::max(warpgroups * (rows - 8), (warpgroups - 1) * kWgmmaRows)
                                   : narrower;
           if (share > smaller && cluster[1] <= args.m && plan.clusters > 0) f(plan);
@@ -121,21 +123,28 @@ void for_each_plan(const GemmArgs& args, const Gpu& gpu, std::integer_sequence<i
   }
 }
 
+template <class F>
+void for_each_plan(const GemmArgs& args, const Gpu& gpu, F f) {
+  const bool may_flip = args.m >= kWgmmaRows / 2;
+  if (args.gated) {
+    for_each_plan<Form::kGated>(args, gpu, widths<Form::kGated>(), f);
+    if (may_flip) for_each_plan<Form::kGatedFlipped>(args, gpu, widths<Form::kGatedFlipped>(), f);
+  } else {
+    for_each_plan<Form::kUsual>(args, gpu, widths<Form::kUsual>(), f);
+    if (may_flip) for_each_plan<Form::kFlipped>(args, gpu, widths<Form::kFlipped>(), f);
+  }
+}
+
 Plan best_tiling(const GemmArgs& args, const Gpu& gpu) {
   Plan best{};
   double least = INFINITY;
-  const auto consider = [&](const Plan& plan) {
-    const double time = cycles(plan, args, gpu);
+  int index = 0;
+  for_each_plan(args, gpu, [&](const Plan& plan) {
+    const double time =
+        forced_gemm_tiling >= 0 ? index++ != forced_gemm_tiling : cycles(plan, args, gpu);
     if (time < least) least = time, best = plan;
-  };
-  if (args.gated) {
-    for_each_plan<Form::kGated>(args, gpu, widths<Form::kGated>(), consider);
-    return best;
-  }
-  for_each_plan<Form::kUsual>(args, gpu, widths<Form::kUsual>(), consider);
-  if (args.b[0].rows == args.n && args.m >= kWgmmaRows / 2) {
-    for_each_plan<Form::kFlipped>(args, gpu, widths<Form::kFlipped>(), consider);
-  }
+  });
+  if (forced_gemm_tiling >= 0) check_forced_tiling(index);
   return best;
 }
 
@@ -144,12 +153,22 @@ Plan best_tiling(const GemmArgs& args, const Gpu& gpu) {
 // The search takes far longer than a launch, so its result is kept.
 Plan choose_tiling(const GemmArgs& args, const Gpu& gpu) {
   constexpr size_t kMostRemembered = 4096;
-  thread_local std::map<std::array<int64_t, 7>, Plan> tilings;
+  thread_local std::map<std::array<int64_t, 8>, Plan> tilings;
   if (tilings.size() >= kMostRemembered) tilings.clear();
-  const auto [entry, is_new] = tilings.try_emplace(
-      {args.m, args.n, args.k, args.b[0].rows, args.b[1].rows, args.gated, gpu.index});
-  if (is_new) entry->second = best_tiling(args, gpu);
-  return entry->second;
+  const std::array<int64_t, 8> key{args.m,         args.n,     args.k,    args.b[0].rows,
+                                   args.b[1].rows, args.gated, gpu.index, forced_gemm_tiling};
+  const auto found = tilings.find(key);
+  return (found != tilings.end() ? found : tilings.emplace(key, best_tiling(args, gpu)).first)
+      ->second;
 }
 
 }  // namespace qk::sm90
+
+std::vector<qk::Tiling> qk::list_sm90_tilings(const GemmArgs& args, const Gpu& gpu) {
+  std::vector<Tiling> all;
+  sm90::for_each_plan(args, gpu, [&](const sm90::Plan& plan) {
+    all.push_back({is_flipped(plan.form), plan.width, plan.warpgroups, plan.group_rows,
+                   plan.weights.cluster, plan.tokens.cluster, sm90::cycles(plan, args, gpu)});
+  });
+  return all;
+}

@@ -1,0 +1,125 @@
+"""Small products that take every compiled GEMM kernel down each of its ways in and out."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from . import reference
+from .helpers import HALVES, randn
+from .launches import HOPPER
+from .package import qk
+
+
+class Tiling(NamedTuple):
+    """See kernel_src/gemm/tuning.h."""
+
+    flipped: int
+    width: int
+    warpgroups: int
+    group_rows: int
+    weight_cluster: int
+    token_cluster: int
+    cycles: int
+
+
+class Product(NamedTuple):
+    form: str  # plain, add, fp32 (the type of `out`), qkv or swiglu
+    m: int
+    rows: tuple[int, ...]  # of each weight
+    k: int
+    dtype: torch.dtype = torch.bfloat16
+
+    def tilings(self) -> list[Tiling]:
+        flags = self.form == "swiglu", self.form == "fp32"
+        fields = qk.ops.gemm_tilings(_on_gpu(), self.m, self.rows, self.k, *flags)
+        return list(map(Tiling._make, zip(*[iter(fields)] * len(Tiling._fields), strict=True)))
+
+    def prepare(self):
+        """A call on new operands, and a function that gives its reference."""
+        n = sum(self.rows)
+        shapes = [(self.m, self.k), (n,), (self.m, n), *((rows, self.k) for rows in self.rows)]
+        a, bias, residual, *b = (randn(*s, dtype=self.dtype, device="cpu").cuda() for s in shapes)
+        return {
+            "plain": (lambda: qk.gemm(a, *b), lambda: reference.gemm(a, *b)),
+            "add": (
+                lambda: qk.gemm_add(a, *b, residual, bias),
+                lambda: reference.gemm(a, *b, bias, residual),
+            ),
+            "fp32": (
+                lambda: qk.gemm(a, *b, out_dtype=torch.float32),
+                lambda: reference.gemm(a, *b),
+            ),
+            "qkv": (
+                lambda: torch.cat(qk.gemm_qkv(a, *b, bias), -1),
+                lambda: reference.gemm(a, torch.cat(b), bias),
+            ),
+            "swiglu": (lambda: qk.gemm_swiglu(a, *b), lambda: reference.swiglu(a, *b)),
+        }[self.form]
+
+
+def _on_gpu() -> torch.Tensor:
+    return torch.empty(0, device="cuda")
+
+
+@contextlib.contextmanager
+def forced(index: int) -> Iterator[None]:
+    """Makes this thread's products take the tiling that has this index in their list."""
+    on = _on_gpu()
+    qk.ops.force_gemm_tiling(on, index)
+    try:
+        yield
+    finally:
+        qk.ops.force_gemm_tiling(on, -1)
+
+
+# Aligned and odd widths of `out`. K ends inside a stage, or goes round the ring of stages.
+_FORMS = [
+    ("add", (328,), 200 if HOPPER else 1544),
+    ("add", (203,), 72),
+    ("fp32", (136,), 64),
+    ("qkv", (264, 272, 40), 128),
+    ("swiglu", (200, 200), 136),
+    ("swiglu", (75, 75), 64),
+]
+# Blocks take several tiles, or many stages.
+_LARGER = [
+    Product("add", 1100, (4104,), 64),
+    Product("swiglu", 600, (4104, 4104), 72),
+    Product("qkv", 40, (6000, 1000, 8), 64),
+    Product("plain", 13, (72,), 6152),
+    Product("add", 130, (136,), 2048),
+]
+
+
+def cases() -> Iterator[tuple[Product, int]]:
+    """Products, each with the index of a tiling to force."""
+    turn = itertools.count()
+    for dtype, (form, rows, k) in itertools.product(HALVES, _FORMS):
+        seen = set()
+        for m in range(5, 262, 8):
+            product = Product(form, m, rows, k, dtype)
+            by_kernel: dict[tuple[int, ...], list[int]] = {}
+            for index, tiling in enumerate(product.tilings()):
+                if HOPPER or m > min(tiling.group_rows, 56):  # more than one tile of tokens
+                    by_kernel.setdefault(tiling[: 2 if HOPPER else 4], []).append(index)
+            for kernel in sorted(by_kernel.keys() - seen):
+                # Clusters and the number of warpgroups vary from one to the next.
+                yield product, by_kernel[kernel][next(turn) * 7 % len(by_kernel[kernel])]
+            seen |= by_kernel.keys()
+    for product in _LARGER:
+        tilings = product.tilings()
+        ranked = sorted(range(len(tilings)), key=lambda index: -tilings[index].cycles)
+        # The best of each arrangement.
+        for index in {(tilings[i].flipped, *tilings[i][4:6]): i for i in ranked}.values():
+            yield product, index
+
+
+def exercise() -> None:
+    for product, group in itertools.groupby(cases(), lambda case: case[0]):
+        call, _ = product.prepare()
+        for _, index in group:
+            with forced(index):
+                call()
