@@ -1,9 +1,9 @@
 """The CPU's products and attention, with each instruction set that this processor has."""
 
 import itertools
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,9 +12,15 @@ from hypothesis import strategies as st
 
 from . import reference, test_attention
 from .helpers import FLOATS, assert_rounded, assert_same_bits, randn, shifted
-from .package import qk
+from .package import ROOT, qk
 
 CAP = "QWEN3_KERNELS_MAX_CPU_ISA"
+LANES = {"plain": 4, "avx2": 8, "avx512": 16, "avx512_bf16": 16}
+# torch does not say whether a processor with AVX-512 has the bf16 instructions.
+BEST = {"AVX2": "avx2", "AVX512": "avx512_bf16"}.get(
+    torch.backends.cpu.get_cpu_capability(), "plain"
+)
+CHOSEN = min(BEST, os.environ.get(CAP) or BEST, key=list(LANES).index)
 
 
 def cpu_randn(*shape, dtype):
@@ -100,7 +106,7 @@ def test_every_16_bit_value_is_read_exactly(dtype):
     values = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
     one = torch.ones(1, 1, dtype=dtype)
     for out in qk.gemm(values, one), qk.gemm(one, values).T:
-        if dtype == torch.bfloat16 and os.environ.get(CAP, "avx512_bf16") == "avx512_bf16":
+        if dtype == torch.bfloat16 and CHOSEN == "avx512_bf16":
             flushed = (values.abs() < torch.finfo(dtype).tiny) & (out == 0)
             out = torch.where(flushed, values, out)
         torch.testing.assert_close(out, values, rtol=0, atol=0, equal_nan=True)
@@ -134,46 +140,29 @@ def test_a_later_nan_does_not_reach_earlier_queries(heads):
     assert out[40:].isnan().all()
 
 
-def set_cap_and_call(cap, function, *arguments):
-    os.environ[CAP] = cap
-    return function(*arguments)
-
-
-def with_cap(cap, function, *arguments):
-    """The variable is read once, so each value needs a process."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "kernels", "hypothesis", "pytest"])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(set_cap_and_call, cap, function, *arguments).result()
-
-
-LESSER = {"AVX2": ["plain"], "AVX512": ["plain", "avx2", "avx512"]}
-
-
-@pytest.mark.parametrize("cap", LESSER["AVX512"])
-def test_lesser_instruction_sets(cap):
-    if CAP in os.environ or cap not in LESSER.get(torch.backends.cpu.get_cpu_capability(), []):
-        pytest.skip("this processor has nothing better, so the other tests cover all it can run")
-    attention = f"{test_attention.__file__}::test_ragged_queries_over_pages[cpu]"
-    arguments = ["-q", __file__, attention, "-k", "not instruction_set"]
-    assert with_cap(cap, pytest.main, arguments) == pytest.ExitCode.OK
-
-
-def add_a_small_term():
-    """2^-24 is lost beside the 1 in lane 0 if it lands there, before the -1 does."""
+def test_vectors_are_as_wide_as_processor_and_cap_allow():
+    """A small term is lost if it shares a lane with the 1, which the -1 cancels only later."""
+    places = [4, 8, 16]
     a = torch.zeros(3, 64)
-    a[:, 0], a[:, 32] = 1, -1
-    a[[0, 1, 2], [4, 8, 16]] = 2**-24
-    return qk.gemm(a, torch.ones(1, 64))[:, 0].ne(0).tolist()
+    a[:, 0], a[:, 32], a[range(3), places] = 1, -1, 2**-24
+    lost = qk.gemm(a, torch.ones(1, 64))[:, 0] == 0
+    assert lost.tolist() == [place % LANES[CHOSEN] == 0 for place in places]
 
 
-def test_the_cap_chooses_the_instruction_set():
-    assert with_cap("plain", add_a_small_term) == [False] * 3
-    if CAP not in os.environ and torch.backends.cpu.get_cpu_capability() in LESSER:
-        is_512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-        assert add_a_small_term() == [True, is_512, False]
+def python_with_cap(cap, *arguments):
+    """The variable is read once, so each value needs a process."""
+    command, variables = [sys.executable, *arguments], os.environ | {CAP: cap}
+    return subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("cap", list(LANES)[: list(LANES).index(CHOSEN)])
+def test_lesser_instruction_sets(cap):
+    attention = f"{test_attention.__file__}::test_ragged_queries_over_pages[cpu]"
+    run = python_with_cap(cap, "-m", "pytest", __file__, attention, "-k", "not instruction_set")
+    assert run.returncode == 0, run.stdout
 
 
 def test_an_unknown_instruction_set_is_refused():
-    with pytest.raises(RuntimeError, match=f"{CAP} must be plain, avx2, .*, got sse"):
-        with_cap("sse", add_a_small_term)
+    program = "import torch; from tests.package import qk; qk.gemm(*torch.ones(2, 1, 1))"
+    message = f"RuntimeError: {CAP} must be plain, avx2, avx512 or avx512_bf16, got sse"
+    assert message in python_with_cap("sse", "-c", program).stderr
