@@ -371,13 +371,10 @@ def test_a_token_depends_on_neither_batch_nor_device(device, filters):
 def test_a_row_depends_on_neither_alignment_nor_neighbours_filters(device, vocabulary, dtype):
     row, seeds = row_of("peaked", vocabulary).to(device, dtype), seeds_for(9, device)
     top_k, top_p = [0, 20, 0, 0, 0, 5000, 0, 0, 0], [1, 0.9, 1, 0.9, 1, 1, 1, 0.5, 1]
-    together = qk.sample(
-        row.repeat(9, 1),  # an odd vocabulary gives these every alignment
-        top_k=torch.tensor(top_k),
-        top_p=torch.tensor(top_p),
-        seeds=seeds,
-        return_logprob=True,
-    )
+    rows = row.repeat(9, 1)  # an odd vocabulary gives these every alignment
+    arguments = {"top_k": torch.tensor(top_k), "top_p": torch.tensor(top_p), "seeds": seeds}
+    together = qk.sample(rows, return_logprob=True, **arguments)
+    assert_same_bits(qk.sample(rows, **arguments), together[0])
     for i in range(9):
         alone = qk.sample(row, top_k=top_k[i], top_p=top_p[i], seeds=seeds[i], return_logprob=True)
         assert_same_bits(alone[0], together[0][i])

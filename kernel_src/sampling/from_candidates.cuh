@@ -16,7 +16,7 @@ namespace qk::sampling {
 constexpr int kLeastEntrants = 32;
 constexpr float kLeastTopP = 0.25f;
 
-QK_DEVICE bool suits_candidates(const Rule& rule) {
+QK_HOST_DEVICE bool suits_candidates(const Rule& rule) {
   return rule.has_at_most_top_p() && rule.top_p >= kLeastTopP && rule.top_p < 1;
 }
 
@@ -83,13 +83,13 @@ QK_DEVICE Weights across_warp(Weights own) {
   return own;
 }
 
-// The second pass, over this thread's groups.
+// The second pass, over those of this thread's groups that reach `floor`.
 template <class T>
-QK_DEVICE Weights weigh(const Row<T>& row, const Team& team,
+QK_DEVICE Weights weigh(const Row<T>& row, const Team& team, Key floor,
                         const Candidate (&candidates)[kCandidates]) {
   const Masses masses = row_masses();
   Weights own;
-  row.for_groups_from(team, storage().groups, masses.floor(), /*backwards=*/true, [&](int piece) {
+  row.for_groups_from(team, storage().groups, floor, /*backwards=*/true, [&](int piece) {
     Weights group;
     const auto add = [&](float score, uint32_t id) {
       const float ratio = masses.ratio(score);
@@ -126,6 +126,7 @@ QK_DEVICE_CALL bool draw_from_candidates(Row<T> row, Team team) {
   // under 32 more. The rounding of a row's masses to integers comes to half of that at most.
   const float tolerance = (row.group_length() + 32) * 0x1p-22f;
   if (team.rank == 0) list_entrants(row);
+  float total = 0;
   for (Key rejected = 0;;) {
     if (team.rank == 0 && warp() == 0) name_candidates(team, rejected);
     team.sync();
@@ -134,11 +135,13 @@ QK_DEVICE_CALL bool draw_from_candidates(Row<T> row, Team team) {
     for (int i = 0; i < kCandidates; ++i) candidates[i] = storage().candidates[i];
     if (candidates[0].id == id_of(rejected)) return false;
 
-    team.contribute(storage().weight_boxes, weigh(row, team, candidates));
+    // Once the total is known, only the tokens ranked before a candidate matter.
+    const Key floor = rejected ? floor_of(candidates[0].score) : row_masses().floor();
+    team.contribute(storage().weight_boxes, weigh(row, team, floor, candidates));
     team.sync();
     const Weights weights = team.combined(storage().weight_boxes);
-    const float low = (rule().top_p - tolerance) * weights.total;
-    const float high = (rule().top_p + tolerance) * weights.total;
+    if (!rejected) total = weights.total;
+    const float low = (rule().top_p - tolerance) * total, high = (rule().top_p + tolerance) * total;
     // The first candidate that may survive, or else the last.
     Candidate chosen = candidates[kCandidates - 1];
     float before = INFINITY;

@@ -78,9 +78,13 @@ QK_DEVICE Key apply_filter(const Row<T>& row, const Team& team, Search search, b
     if (!search.by_mass() && search.within > kListCapacity) continue;
     const Key low = search.low, high = search.high;
     const float least = score_of(higher(low, min_p_floor(rule(), row_masses())));
+    // A histogram of masses has added up those above the bin, unless min-p drops some of them.
+    const bool mass_is_known = search.by_mass() && rule().min_p == 0;
     tally = storage().from_probs ? race_and_list<true, false>(row, team, low, high, least)
-            : storage().logprob  ? race_and_list<false, true>(row, team, low, high, least)
-                                 : race_and_list<false, false>(row, team, low, high, least);
+            : storage().logprob && !mass_is_known
+                ? race_and_list<false, true>(row, team, low, high, least)
+                : race_and_list<false, false>(row, team, low, high, least);
+    if (mass_is_known && team.leads()) tally.mass = search.above;
     count = merge_lists(team);
     if (count <= kListCapacity) break;
   }

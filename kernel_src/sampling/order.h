@@ -24,6 +24,7 @@ QK_HOST_DEVICE float from_ordinal(uint32_t ordinal) {
 }
 
 QK_HOST_DEVICE float next_above(float score) { return from_ordinal(ordinal_of(score) + 1); }
+QK_HOST_DEVICE float next_below(float score) { return from_ordinal(ordinal_of(score) - 1); }
 
 QK_HOST_DEVICE Key make_key(uint32_t ordinal, uint32_t id) { return Key(ordinal) << 32 | ~id; }
 QK_HOST_DEVICE Key key_of(float score, uint32_t id) { return make_key(ordinal_of(score), id); }

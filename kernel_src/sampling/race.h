@@ -85,7 +85,9 @@ struct Standing {
 class Race {
  public:
   QK_HOST_DEVICE Race(const Noise& noise, bool from_probs, float temperature)
-      : noise_(noise), from_probs_(from_probs), spread_(from_probs ? 1.0f : temperature * kLn2) {}
+      : noise_(noise), from_probs_(from_probs), spread_(from_probs ? 1.0f : temperature * kLn2) {
+    set_lead_to_beat(-INFINITY);
+  }
 
   QK_HOST_DEVICE Standing standing(float score, uint32_t id) const {
     const uint32_t noise = noise_(id);
@@ -117,15 +119,21 @@ class Race {
   // A quick test, which is true of every token whose lead reaches the lead to beat.
   QK_HOST_DEVICE bool may_lead(float score, uint32_t id) const {
 #ifdef __CUDA_ARCH__
-    if (from_probs_) return score > float(noise_(id)) * ratio_to_beat_;
+    if (from_probs_) return score > float(noise_(id)) * threshold_;
+    return fmaf(-spread_, ptx::log2(float(noise_(id))), score) >= threshold_;
+#else
+    return lead_ceiling(score, id) >= threshold_;
 #endif
-    return lead_ceiling(score, id) >= lead_to_beat_;
   }
 
   QK_HOST_DEVICE void set_lead_to_beat(float lead) {
-    lead_to_beat_ = fmaxf(lead, -FLT_MAX);
+    threshold_ = fmaxf(lead, -FLT_MAX);
 #ifdef __CUDA_ARCH__
-    ratio_to_beat_ = ptx::exp2(fminf(lead_to_beat_ - kNoiseBits, 127));
+    // The noise's scale is taken off once here, and not for each token. A lead may have been
+    // rounded up, so this starts from the number below and rounds down.
+    threshold_ = from_probs_
+                     ? ptx::exp2(fminf(threshold_ - kNoiseBits, 127))
+                     : fmaxf(__fmaf_rd(-spread_, kNoiseBits, next_below(threshold_)), -FLT_MAX);
 #endif
   }
 
@@ -135,8 +143,7 @@ class Race {
   Noise noise_;
   bool from_probs_;
   float spread_;
-  float lead_to_beat_ = -FLT_MAX;
-  float ratio_to_beat_ = 0;  // the same, as a probability over its noise
+  float threshold_;  // of may_lead
 };
 
 }  // namespace qk::sampling

@@ -18,8 +18,13 @@ namespace {
 struct Params {
   SamplingArgs args;
   int pieces, piece_vectors;
-  bool may_race_at_once;  // some row may be of logits, with neither top-k nor min-p
+  bool likely_to_race;  // as far as the host can tell
 };
+
+// Whether a row's way of drawing has a first pass of its own, in which the tokens race.
+QK_HOST_DEVICE bool races_while_reading(const SamplingArgs& args, const Rule& rule) {
+  return !args.from_probs && (rule.keeps_all() || (!args.logprobs && suits_candidates(rule)));
+}
 
 // The last thread, whose warp has the least to read, works out the rule: it is in shared memory
 // after the next barrier.
@@ -71,16 +76,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Team team = Team::cluster();
   const Row<T> row = begin<T>(params);
 
-  bool has_candidates = false;
-  if (params.may_race_at_once) {  // other calls start reading without waiting for the rule
-    __syncthreads();
-    if (rule().keeps_all()) return draw_and_weigh_all(row, team);
-    has_candidates = !args.logprobs && suits_candidates(rule());
-  }
+  // Waiting for the rule takes a microsecond, so a row that may have a top-k starts without it.
+  if (params.likely_to_race) __syncthreads();
   Extremes own;
-  if (has_candidates) {
-    own = scan_with_leads(row, team);
-  } else {
+  if (!params.likely_to_race || !races_while_reading(args, rule())) {
     own = scan_groups(row, team, args.from_probs);
     team.sync();
     if (rule().top_k > 0 && rule().top_k <= kMaxListedTopK) {
@@ -91,6 +90,9 @@ __global__ void __launch_bounds__(kThreads, 1)
       return;
     }
   }
+  const bool races = races_while_reading(args, rule());
+  if (races && rule().keeps_all()) return draw_and_weigh_all(row, team);
+  if (races) own = scan_with_leads(row, team);
   team.contribute(storage().extremes_boxes, own);
   team.sync();
   const Extremes extremes = team.combined(storage().extremes_boxes);
@@ -99,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       higher(lowest_drawable(args.from_probs), make_key(extremes.worst, args.vocabulary));
   if (threadIdx.x == 0) storage().best = extremes.best;
   __syncthreads();
-  if (has_candidates && draw_from_candidates(row, team)) return;
+  if (races && draw_from_candidates(row, team)) return;
   draw_from_row(row, team, floor);
 }
 
@@ -139,15 +141,16 @@ int blocks_per_row(int64_t rows, int pieces, const Gpu& gpu) {
 void sample_cuda(const SamplingArgs& args, const Stream& stream) {
   using namespace sampling;
   const Rule common = common_rule(args);
-  const bool only_races = common.keeps_all() && !has_per_row_filters(args) && !args.logprobs;
+  const bool likely_to_race =
+      races_while_reading(args, common) && !args.top_k.data && !args.min_p.data;
+  const bool is_unfiltered = common.keeps_all() && !has_per_row_filters(args) && !args.logprobs;
   dispatch_float(args.dtype, [&](auto type) {
     using T = decltype(type);
     const Params params{args, Row<T>::count_pieces(args.vocabulary),
-                        Row<T>::vectors_per_piece(args.vocabulary),
-                        !args.from_probs && common.has_at_most_top_p()};
+                        Row<T>::vectors_per_piece(args.vocabulary), likely_to_race};
     const int cluster = blocks_per_row(args.rows, params.pieces, stream.gpu);
     const LaunchShape shape{unsigned(args.rows * cluster), kThreads, sizeof(Storage), cluster};
-    if (!only_races) return launch<sample_filtered<T>>(shape, stream, params);
+    if (!is_unfiltered) return launch<sample_filtered<T>>(shape, stream, params);
     args.from_probs ? launch<sample_unfiltered<T, true>>(shape, stream, params)
                     : launch<sample_unfiltered<T, false>>(shape, stream, params);
   });

@@ -20,10 +20,11 @@ constexpr int kMaxFinalists = 96;
 struct Search {
   static constexpr uint64_t kUnknown = UINT64_MAX;
 
-  Key low, high;    // the cut is in this range
-  uint64_t target;  // the amount still wanted from it; for top-p, unknown until the total is
-  float top_p;      // below 1 if the amount is a mass, and not a count
-  uint64_t within;  // the amount in the range
+  Key low, high;       // the cut is in this range
+  uint64_t target;     // the amount still wanted from it; for top-p, unknown until the total is
+  float top_p;         // below 1 if the amount is a mass, and not a count
+  uint64_t within;     // the amount in the range
+  uint64_t above = 0;  // and above it
 
   static QK_DEVICE Search for_count(Key low, Key high, int count) {
     return {low, high, uint64_t(count), 1, kUnknown};
@@ -57,7 +58,7 @@ struct SelectStorage {
   alignas(16) uint32_t bins_high[kBins + kWarpSize];
   alignas(16) Finalist finalists[kMaxFinalists];
   uint64_t warp_totals[kWarps];
-  uint64_t remaining, in_chosen_bin;
+  uint64_t remaining, in_chosen_bin, above_chosen_bin;
   int chosen_bin;
   int finalist_count;
   Key cut;
@@ -160,13 +161,13 @@ QK_DEVICE void choose_bin(const Team& team, SelectStorage& storage, const Search
       own += team.in_block(&storage, rank)->warp_totals[lane()];
   }
   const uint64_t running = warp_prefix_sum(own);
-  uint64_t target = search.target_given(__shfl_sync(kAllLanes, running, kWarpSize - 1));
+  const uint64_t target = search.target_given(__shfl_sync(kAllLanes, running, kWarpSize - 1));
   const int holder = __ffs(__ballot_sync(kAllLanes, running >= target)) - 1;
   if (holder < 0) {
     if (lane() == 0) storage.chosen_bin = kNoBin;
     return;
   }
-  target -= __shfl_sync(kAllLanes, running - own, holder);
+  const uint64_t above_holder = __shfl_sync(kAllLanes, running - own, holder);
 
   const int thread = holder * kWarpSize + lane();
   uint64_t sums[kBinsPerThread] = {};
@@ -174,13 +175,14 @@ QK_DEVICE void choose_bin(const Team& team, SelectStorage& storage, const Search
   for (int rank = 0; rank < team.size; ++rank)
     add_bins(sums, *team.in_block(&storage, rank), thread);
   own = total_of(sums);
-  uint64_t before = warp_prefix_sum(own) - own;
+  uint64_t before = above_holder + warp_prefix_sum(own) - own;
 #pragma unroll
   for (int i = 0; i < kBinsPerThread; before += sums[i++]) {
     if (before < target && target <= before + sums[i]) {
       storage.chosen_bin = thread * kBinsPerThread + i;
       storage.remaining = target - before;
       storage.in_chosen_bin = sums[i];
+      storage.above_chosen_bin = before;
     }
   }
 }
@@ -214,6 +216,7 @@ QK_DEVICE bool narrow(const Team& team, SelectStorage& storage, Search& search, 
   if (storage.chosen_bin == kNoBin) return false;
   search.target = storage.remaining;
   search.within = storage.in_chosen_bin;
+  search.above += storage.above_chosen_bin;
   bins.confine(search, storage.chosen_bin);
   return true;
 }
