@@ -8,5 +8,15 @@
     kernel-builder.lib.genKernelFlakeOutputs {
       inherit self;
       path = ./.;
+      # What the tests import besides torch and pytest, for `nix run .#ci-test`.
+      pythonCheckInputs = pkgs: [
+        pkgs.hypothesis
+        pkgs.kernels
+        pkgs.numpy
+        pkgs.scipy
+        pkgs.tokenizers
+        pkgs.tomlkit
+        pkgs.transformers
+      ];
     };
 }

@@ -24,6 +24,12 @@ def test_the_same_build_twice_in_one_process(device, tmp_path):
     assert torch.equal(second.gemm(second.rmsnorm(x, x[0]), x), qk.gemm(qk.rmsnorm(x, x[0]), x))
 
 
+def test_it_loads_without_transformers():
+    """As Nix loads each variant that it has built."""
+    script = "import sys; sys.modules['transformers'] = None; import tests.package"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
 def test_a_cpu_only_build_given_cuda_tensors(cuda):
     if not any(BUILDS.glob("*-cpu-*")):
         pytest.skip("needs a CPU-only build beside the CUDA one")

@@ -24,7 +24,10 @@ jobs:
         with:
           name: huggingface
       - name: Build every variant
-        run: nix build --print-build-logs
+        # Writing a flake.lock would make the tree dirty, and the libraries' names with it.
+        run: nix build --no-write-lock-file --print-build-logs
+      - name: Test on the CPU
+        run: nix run --no-write-lock-file .#ci-test
       - name: Check the binaries
         run: nix run "$BUILDER" -- check-abi --torch-stable-abi 2.10 .
       - name: Make wheels
