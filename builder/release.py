@@ -30,7 +30,9 @@ def _compiler() -> Path:
     return compiler
 
 
-def _build(folder: Path, archs: str, compiler: Path) -> None:
+def build_variant(name: str, archs: str) -> None:
+    """Adds the variant for `archs`, a TORCH_CUDA_ARCH_LIST, to build/."""
+    folder, compiler = _WORK / name, _compiler()
     settings = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_CXX_COMPILER": compiler,
@@ -58,11 +60,14 @@ def _build(folder: Path, archs: str, compiler: Path) -> None:
 
 
 def main() -> None:
-    compiler = _compiler()
+    if (ROOT / "result").exists():
+        sys.exit(
+            "Remove Nix's ./result first: kernel-builder would check and upload it, not build/"
+        )
     for output in ("build", "dist"):
         shutil.rmtree(ROOT / output, ignore_errors=True)
-    _build(_WORK / "cpu", "", compiler)
-    _build(_WORK / "cuda", "All", compiler)
+    build_variant("cpu", "")
+    build_variant("cuda", "All")
     pack_all(ROOT / "build", ROOT / "dist")
     subprocess.run([sys.executable, "-m", "build", "--sdist", "--no-isolation", ROOT], check=True)
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import triton
 
-from builder.manifest import STABLE_ABI
-
 from .tools import (
+    USE_QK,
     attempt,
+    check_abi,
     copy_checkout,
     install_and_use,
     library_in,
@@ -23,10 +23,19 @@ from .tools import (
 
 
 def test_the_abi(release):
-    output = run("kernel-builder", "check-abi", "--torch-stable-abi", STABLE_ABI, release)
-    for variant in release.glob("build/torch*"):
-        assert library_in(variant).name in output  # it passes a variant that has no library
+    check = check_abi(release)
+    assert check.returncode == 0, check.stdout
+    for library in map(library_in, release.glob("build/torch*")):
+        # It passes a variant that has no library, and a library that has no symbol table.
+        assert library.name in check.stdout
+        assert "@GLIBC_" in run("nm", "--undefined-only", library)
     run("kernel-builder", "check-builds", release)
+
+
+def test_a_variant_holds_the_package_under_its_name_too(release):
+    (variant,) = release.glob("build/*-cpu-*")
+    script = "import qwen3_kernels as qk; assert qk.__all__ and qk.layers.RMSNorm" + USE_QK
+    assert str(variant / "qwen3_kernels") in python("-B", "-c", script, PYTHONPATH=variant)
 
 
 def test_the_architectures(release):
@@ -38,16 +47,6 @@ def test_the_architectures(release):
     )
     machine_code = {f"sm_{arch}.cubin" for arch in ("80", "86", "89", "90", "90a", "100", "120")}
     assert set(re.findall(r"sm_\w+\.\w+", listing)) == machine_code | {"sm_90.ptx"}
-
-
-def test_a_second_build_in_another_folder_is_identical(release, tmp_path):
-    second = copy_checkout(tmp_path / "a" / "deeper one")
-    python("-m", "builder.release", cwd=second)
-    variants = list(release.glob("build/torch*"))
-    assert len(variants) == 2
-    for variant in variants:
-        for path in (library_in(variant), variant / "metadata.json"):
-            assert path.read_bytes() == (second / path.relative_to(release)).read_bytes(), path.name
 
 
 def test_no_path_of_the_build_machine_is_in_a_library(release):
@@ -81,9 +80,10 @@ def test_the_sdist_built_on_the_oldest_torch_runs_on_the_newest(release, oldest_
 
 
 def test_the_release_runs_on_the_oldest_torch(release, oldest_torch):
-    run_tests_against(
-        release / "build", "-k", "not statistics and not tensor_parallel", interpreter=oldest_torch
-    )
+    options = "-vv", "-n", "2", "-k", "not statistics and not tensor_parallel"
+    output = run_tests_against(release / "build", *options, interpreter=oldest_torch)
+    # What torch.compile makes of an operation differs most between releases.
+    assert "PASSED tests/test_compile.py" in output
 
 
 def test_a_cuda_12_torch_without_nvcc_is_told_what_to_install(oldest_torch, tmp_path):

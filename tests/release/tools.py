@@ -9,6 +9,8 @@ from pathlib import Path
 from builder import manifest
 
 ROOT = manifest.ROOT
+# Compilers and environments that outlive a run, as they take minutes to install.
+CACHE = Path.home() / ".cache" / "qwen3-kernels"
 
 # Runs the three operations with a package that is already loaded as `qk`.
 USE_QK = """
@@ -45,6 +47,16 @@ def python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
 
 
+def conda_environment(name, *packages):
+    command = "install" if (CACHE / name / "conda-meta").exists() else "create"
+    run("micromamba", command, "-y", "-p", CACHE / name, "-c", "conda-forge", *packages)
+    return CACHE / name
+
+
+def check_abi(folder):
+    return attempt("kernel-builder", "check-abi", "--torch-stable-abi", manifest.STABLE_ABI, folder)
+
+
 def copy_files(paths, folder):
     for path in paths:
         target = folder / path.relative_to(ROOT)
@@ -58,6 +70,13 @@ def copy_checkout(folder):
     return copy_files([ROOT / name for name in names], folder)
 
 
+def build_for_hopper(checkout):
+    """With the release command's compilers. This variant holds every source, the CPU's too."""
+    python("-c", "from builder import release; release.build_variant('cuda', '9.0')", cwd=checkout)
+    (variant,) = checkout.glob("build/*")
+    return variant
+
+
 def library_in(variant):
     (library,) = Path(variant).glob("*.abi3.so")
     return library
@@ -65,13 +84,19 @@ def library_in(variant):
 
 def run_tests_against(variants, *arguments, interpreter=sys.executable):
     command = interpreter, "-m", "pytest", "-q", "-x", *arguments
-    assert " passed" in run(*command, cwd=ROOT, LOCAL_KERNELS=f"{manifest.REPO_ID}={variants}")
+    # Other work shares the cores, so idle threads must not spin.
+    variables = {"LOCAL_KERNELS": f"{manifest.REPO_ID}={variants}", "OMP_WAIT_POLICY": "passive"}
+    output = run(*command, cwd=ROOT, **variables)
+    assert " passed" in output
+    return output
 
 
 def install_and_use(requirement, folder, *options, interpreter=sys.executable):
     """Installs into `folder` alone, and runs the three operations from there."""
     pip = interpreter, "-m", "pip", "install", "--no-deps", "--target", folder
-    run(*pip, *options, requirement, TORCH_CUDA_ARCH_LIST="")
+    # Unlike --no-compile, the variable reaches the pip that installs torch for an isolated build.
+    run(*pip, *options, requirement, TORCH_CUDA_ARCH_LIST="", PIP_COMPILE=0)
+    assert not (folder / manifest.PACKAGE / manifest.PACKAGE).exists()
     assert str(folder) in run(
         interpreter, "-c", "import qwen3_kernels as qk" + USE_QK, PYTHONPATH=folder
     )
