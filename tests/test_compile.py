@@ -16,10 +16,11 @@ HEADS, KV_HEADS, HEAD_DIM, WIDTH = 4, 2, 16, 64
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    """torch's caches of graphs are keyed on our operations' names, and not on their code."""
+    """torch's caches of graphs are keyed on our operations' names, and not on their code.
+    Inductor's search for vector instructions takes longer than all that is compiled here."""
     torch.compiler.reset()
     with (
-        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._inductor.config.patch({"fx_graph_cache": False, "cpp.vec_isa_ok": False}),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
@@ -41,18 +42,24 @@ def caches(*leading, batch=5, capacity=16, device):
     return randn(*leading, batch, KV_HEADS, capacity, HEAD_DIM, device=device)
 
 
-def append(x, weight, k_cache, v_cache, slots, eps=1e-6):
+def append(x, weight, k_cache, v_cache, slots, eps=1e-6, pages=None):
+    """With `pages`, the angles are fp32."""
     q = x.unflatten(1, (HEADS, HEAD_DIM))
-    k, v = q[:, :KV_HEADS], q[:, KV_HEADS:]
-    norm = weight[:HEAD_DIM]
-    return qk.qk_norm_rope(q, k, v, norm, norm, q[:, 0], q[:, 1], k_cache, v_cache, slots, eps)
+    k, v, norm = q[:, :KV_HEADS], q[:, KV_HEADS:], weight[:HEAD_DIM]
+    cos, sin = (q if pages is None else q.float()).unbind(1)[:2]
+    return qk.qk_norm_rope(q, k, v, norm, norm, cos, sin, k_cache, v_cache, slots, eps, pages=pages)
 
 
 def every_operation(x, weight, b, slots, k_cache, v_cache, step):
     normed, summed = qk.add_rmsnorm(qk.rmsnorm(x, weight), x, weight)
     projected = qk.gemm_qkv(normed, b, b[:32], b[32:])[0]
     q = append(projected, weight, k_cache, v_cache, slots)
-    attended = qk.decode_attention(q, k_cache, v_cache, slots).flatten(1)
+    q = qk.decode_attention(q, k_cache, v_cache, slots)
+    table = (slots - 3).view(-1, 1).int()
+    q = append(q.flatten(1), weight, k_cache, v_cache, slots - 3, pages=table[:, 0].flip(0))
+    starts = torch.arange(x.shape[0] + 1, device=x.device)
+    attended = qk.attention(q, k_cache, v_cache, slots, page_table=table, query_starts=starts)
+    attended = attended.flatten(1)
     hidden = qk.gemm_add(qk.gemm_swiglu(attended, b, b), b, summed)
     qk.rmsnorm(hidden, weight, out=hidden)
     logits = torch.empty_like(x, dtype=torch.float32)
@@ -64,14 +71,18 @@ def every_operation(x, weight, b, slots, k_cache, v_cache, step):
 
 
 def test_every_operation(device):
-    compiled = torch.compile(every_operation, fullgraph=True)
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(every_operation, backend=counter, fullgraph=True)
     for step, batch in enumerate((5, 7, 9)):  # the second call makes both symbolic
         arguments = *inputs(device, batch), *(caches(batch=batch, device=device) for _ in "kv")
-        assert_all_same_bits(compiled(*arguments, step), every_operation(*arguments, step))
+        copies = [argument.clone() for argument in arguments]
+        assert_all_same_bits(compiled(*copies, step), every_operation(*arguments, step))
+        assert_all_same_bits(copies, arguments)
+    assert counter.frame_count == 2
 
 
 def write_into_views(x, weight, b, slots, layer, outs, rows, kv, keys, values, token_major):
-    batch = len(x)
+    batch = x.shape[0]
     qk.gemm(x, b, out=outs[1])
     qk.rmsnorm(outs[1], weight, out=outs[2])
     qk.rmsnorm(outs[2], weight, out=outs[2])
@@ -80,9 +91,11 @@ def write_into_views(x, weight, b, slots, layer, outs, rows, kv, keys, values, t
     qk.rmsnorm(x, weight, out=rows[2 * batch + 1 :][:batch])
     qk.gemm(x, b[:16], out=rows[:batch, 16:32])
     append(x, weight, kv[0], kv[1], 7 * slots - 25)  # some fall outside
-    append(x, weight, kv[1], kv[0], -slots)
-    append(x, weight, keys[layer], values[layer], slots)
-    append(x, weight, *token_major.transpose(1, 3).unbind(2), slots)
+    append(x, weight, kv[1], kv[0], slots, pages=slots % 4 - 1)  # into what was just written
+    append(x, weight, keys[layer], values[layer].neg_(), slots)
+    append(x, weight, keys[3:].flatten(0, 1), values[:2].flatten(0, 1), slots, pages=slots)
+    append(x, weight, *token_major.transpose(1, 3).unbind(2), -slots)  # all fall outside
+    append(x, weight, *token_major[1:].transpose(1, 3).unbind(2), slots, pages=slots % 2)
     inner = qk.rmsnorm(outs, weight)
     qk.gemm(x, b, out=inner[3])
     # The compiler drops this clone, and may then write where the product reads.
@@ -91,13 +104,18 @@ def write_into_views(x, weight, b, slots, layer, outs, rows, kv, keys, values, t
 
 
 @pytest.mark.parametrize(
-    ("dynamic", "mode"),
-    [(False, torch.no_grad), (True, torch.no_grad), (True, torch.inference_mode)],
+    ("backend", "dynamic", "mode"),
+    [
+        ("inductor", False, torch.inference_mode),
+        ("inductor", True, torch.no_grad),
+        ("aot_eager", False, torch.no_grad),
+        ("aot_eager", True, torch.inference_mode),
+    ],
 )
-def test_writes_into_views_land_where_eager_ones_do(device, dynamic, mode):
-    compiled = torch.compile(write_into_views, fullgraph=True, dynamic=dynamic)
+def test_writes_into_views_land_where_eager_ones_do(device, backend, dynamic, mode):
+    compiled = torch.compile(write_into_views, backend=backend, fullgraph=True, dynamic=dynamic)
     # Each buffer starts inside its storage, and at another place in each call.
-    for skipped, batch, layer in [(1, 5, 2), (2, 5, 2), *[(3, 7, 3)] * dynamic]:
+    for skipped, batch, layer in [(1, 5, 2), (2, 5, 2), *[(3, 7, 2)] * dynamic]:
         storages = [
             randn(8, batch, WIDTH, device=device),
             randn(4 * batch, WIDTH, device=device),
@@ -142,7 +160,7 @@ def test_floats_vary_within_one_graph(device):
         out = qk.rmsnorm(x, weight, a, out=torch.empty_like(x))
         normed, _ = qk.add_rmsnorm(qk.rmsnorm(out, weight, b), x, weight, c)
         q = append(normed, weight, kv[0], kv[1], slots, a)
-        logits = qk.decode_attention(q, kv[0], kv[1], slots, scale=b).flatten(1)
+        logits = qk.attention(q, kv[0], kv[1], slots, scale=b).flatten(1)
         return qk.sample(logits, temperature=a, top_p=b, min_p=c, seeds=slots, return_logprob=True)
 
     counter = CompileCounterWithBackend("inductor")
