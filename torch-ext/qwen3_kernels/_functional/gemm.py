@@ -1,12 +1,15 @@
 """Products with a weight matrix, as in F.linear, and their fused forms."""
 
+import math
 from typing import Any, Optional
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
-from .native import check_out, distinct, kernel_or_torch, needs_grad, ops
+from .library import below_autograd, ops
+from .native import check_out, distinct, is_direct, kernel_or_torch, needs_grad
 
 
 def gemm(
@@ -21,6 +24,12 @@ def gemm(
 
     `out_dtype=torch.float32` returns the accumulator unrounded. Follows autocast as F.linear does.
     """
+    if out is out_dtype is None and is_direct(a, b, bias) and not _is_any_autocast_enabled():
+        # The common call, with the least work for the host.
+        out = a.new_empty(size=_shape(a, b))
+        with below_autograd():
+            gemm_into(out, a, b, bias, None)
+        return out
     a, b, bias = _autocast(a, b, bias)
     dtype = out_dtype or a.dtype
     if dtype != a.dtype and dtype != torch.float32:
@@ -75,24 +84,29 @@ def _autocast(a: Tensor, *others: Optional[Tensor]) -> tuple[Any, ...]:
     return tuple(t.to(dtype) if t is not None and t.dtype in eligible else t for t in (a, *others))
 
 
+def _shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    """The result's. Slicing a tuple, and giving it to new_empty by name, each save host time."""
+    return (*a.shape,)[:-1] + (*b.shape,)[:1]
+
+
 def _product(
     a: Tensor, b: Tensor, bias: Optional[Tensor], residual: Optional[Tensor], dtype: torch.dtype
 ) -> Tensor:
     if needs_grad(a, b, bias, residual):
         return _Product.apply(*distinct(a, b, bias, residual), dtype)
-    out = a.new_empty(a.shape[:-1] + b.shape[:1], dtype=dtype)
+    out = a.new_empty(size=_shape(a, b), dtype=dtype)
     _gemm_into(out, a, b, bias, residual)
     return out
 
 
 def _swiglu(a: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
-    out = a.new_empty(a.shape[:-1] + gate_weight.shape[:1])
+    out = a.new_empty(size=_shape(a, gate_weight))
     _swiglu_into(out, a, gate_weight, up_weight)
     return out
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def _as_clean_matrix(tensor: Tensor) -> Tensor:
@@ -101,22 +115,14 @@ def _as_clean_matrix(tensor: Tensor) -> Tensor:
     return matrix if matrix.data_ptr() % 16 == 0 else matrix.clone()
 
 
-# How much of a 16-bit weight is widened to fp32 at a time on the CPU, so that it stays in cache.
-_WIDENED_ELEMENTS = 1 << 18
-
-
 def _sums(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b.T` in fp32, by torch."""
+    """`a @ b.T` in fp32, by torch on a GPU."""
     rows, b = _as_clean_matrix(a), _as_clean_matrix(b)
-    with torch.autocast(a.device.type, enabled=False):
+    with torch.autocast("cuda", enabled=False):
         if a.dtype == torch.float32 or rows.shape[1] == 0:
             sums = torch.mm(rows, b.T).float()
-        elif a.is_cuda:
-            sums = torch.mm(rows, b.T, out_dtype=torch.float32)
         else:
-            rows = rows.float()
-            blocks = b.split(max(len(rows), _WIDENED_ELEMENTS // b.shape[1]))
-            sums = torch.cat([torch.mm(rows, block.float().T) for block in blocks], 1)
+            sums = torch.mm(rows, b.T, out_dtype=torch.float32)
     return sums.view(*a.shape[:-1], len(b))
 
 
@@ -151,9 +157,12 @@ def swiglu_into(out: Tensor, a: Tensor, gate_weight: Tensor, up_weight: Tensor) 
         out.copy_(F.silu(_sums(a, gate_weight), inplace=True).mul_(_sums(a, up_weight)))
 
 
-_gemm_kernel, _gemm_into = ops.gemm.default, kernel_or_torch("gemm", gemm_into)
-_qkv_kernel, _qkv_into = ops.gemm_qkv.default, kernel_or_torch("gemm_qkv", qkv_into)
-_swiglu_kernel, _swiglu_into = ops.gemm_swiglu.default, kernel_or_torch("gemm_swiglu", swiglu_into)
+_gemm_kernel, _qkv_kernel, _swiglu_kernel = (
+    op.default._op for op in (ops.gemm, ops.gemm_qkv, ops.gemm_swiglu)
+)
+_gemm_into = kernel_or_torch("gemm", gemm_into)
+_qkv_into = kernel_or_torch("gemm_qkv", qkv_into)
+_swiglu_into = kernel_or_torch("gemm_swiglu", swiglu_into)
 
 
 def _weight_gradient(grad: Tensor, a: Tensor) -> Tensor:

@@ -48,10 +48,21 @@ def kernel_or_torch(name: str, run: Function) -> Function:
     torch. The compiler cannot follow that branch, so it gets `run` as one operation."""
     op, whole = getattr(ops, name).default, f"{name}_or_torch"
     if IS_FIRST_COPY:
+        _register_shapes(op, lambda *args: True)
         refuse_derivatives(op)
         signature = library.signature_of(op).replace("-> bool", "-> ()")
         _register(library.define(whole, signature, run), _no_outputs)
     return _caller(getattr(ops, whole).default, run, _no_outputs)
+
+
+def is_direct(*args: Any) -> bool:
+    """Whether a call may go `below_autograd`, because no derivative or compiler needs it."""
+    return not (
+        is_compiling()
+        or needs_grad(*args)
+        or forward_ad._current_level >= 0
+        or _are_functorch_transforms_active()
+    )
 
 
 def refuse_grad(name: str, *tensors: Optional[Tensor]) -> None:
@@ -79,6 +90,13 @@ def distinct(*tensors: Optional[Tensor]) -> list[Optional[Tensor]]:
 
 
 def _register(op: Any, shapes: Function) -> None:
+    _register_shapes(op, shapes)
+    refuse_derivatives(op)
+    if library.written_by(op):
+        stage_writes(op)
+
+
+def _register_shapes(op: Any, shapes: Function) -> None:
     names = library.argument_names(op)
 
     def without_data(*args: Any) -> Any:
@@ -90,23 +108,14 @@ def _register(op: Any, shapes: Function) -> None:
         return shapes(*args)
 
     torch.library.register_fake(op, without_data)
-    refuse_derivatives(op)
-    if library.written_by(op):
-        stage_writes(op)
 
 
 def _caller(op: Any, run: Function, shapes: Function) -> Function:
     traced, written = _with_varying_floats(op, run, shapes), library.written_by(op)
 
     def call(*args: Any) -> Any:
-        if is_compiling():
-            return traced(*args)
-        if (
-            needs_grad(*args)
-            or forward_ad._current_level >= 0
-            or _are_functorch_transforms_active()
-        ):
-            return op(*args)
+        if not is_direct(*args):
+            return traced(*args) if is_compiling() else op(*args)
         with below_autograd():
             result = run(*args)
         if written:

@@ -5,11 +5,13 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from .native import check_out, distinct, needs_grad, operation
+from .library import below_autograd, ops
+from .native import check_out, distinct, is_direct, needs_grad, operation
 
 _into = operation("rmsnorm")
 _new = operation("rmsnorm_new", lambda x, *rest: x.new_empty(x.shape))
 _added = operation("add_rmsnorm", lambda x, *rest: (x.new_empty(x.shape), x.new_empty(x.shape)))
+_kernel = ops.rmsnorm_new.default._op
 
 
 def rmsnorm(
@@ -23,7 +25,10 @@ def rmsnorm(
         check_out(out, x, weight)
         _into(out, x, weight, eps)
         return out
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+    if is_direct(x, weight):  # the common call, with the least work for the host
+        with below_autograd():
+            return _kernel(x, weight, eps)
+    if needs_grad(x, weight):
         return _RMSNorm.apply(*distinct(x, weight), eps)
     return _new(x, weight, eps)
 
