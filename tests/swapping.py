@@ -16,6 +16,11 @@ def swap(model, edit=lambda code: code):
     return model
 
 
+def on_every_module(code):
+    assert "qk.layers.Replaceable(model)" in code
+    return code.replace("qk.layers.Replaceable(model)", "model")
+
+
 def run_counting_our_ops(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = function()

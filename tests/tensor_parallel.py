@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
-from .swapping import run_counting_our_ops, swap
+from .swapping import on_every_module, run_counting_our_ops, swap
 
 
 def load(**options):
@@ -39,9 +39,9 @@ if __name__ == "__main__":
         torch.testing.assert_close(grad, reference.grad, atol=1e-5, rtol=1e-3, msg=name)
 
     model = load(distributed_config=DistributedConfig(tp_plan="auto"))
-    swap(model, lambda code: code.replace("qk.layers.can_replace", "None"))
+    swap(model, on_every_module)
     loss = check(model, ids, expected, products=15)
-    with pytest.raises(NotImplementedError, match="can_replace"):
+    with pytest.raises(NotImplementedError, match="Replaceable"):
         loss.backward()
     torch.distributed.destroy_process_group()
     print("rank passed")

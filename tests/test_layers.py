@@ -1,7 +1,11 @@
+import functools
+import inspect
 import os
 import subprocess
 import sys
 
+import accelerate
+import kernels
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -9,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from .helpers import assert_same_bits
 from .models import prompts, small_qwen3
 from .package import BACKEND, REPO_ID, ROOT, qk
-from .swapping import run_counting_our_ops, swap
+from .swapping import on_every_module, run_counting_our_ops, swap
 
 # Of two layers: four norms, four attention projections and the MLP in each, then a norm and a head.
 OPS_OF_A_FORWARD = {"rmsnorm_new": 9, "gemm": 11, "gemm_swiglu": 2}
@@ -31,6 +35,8 @@ def test_our_kernels_run_and_give_the_models_logits_and_gradients(device):
 def test_the_hubs_own_repository_class(device):
     if BACKEND:
         pytest.skip("LayerRepository cannot ask a CUDA build of torch for a CPU build")
+    if kernels.__version__.startswith("0.16."):
+        pytest.skip("it would look the version up on the Hub, even for a local build")
     arguments = f"{REPO_ID!r}, layer_name=name, version=1, trust_remote_code=True"
     hub = f"__import__('kernels').LayerRepository({arguments})"
     model = swap(small_qwen3(device), lambda code: code.replace("qk.layers.Repository(name)", hub))
@@ -77,6 +83,62 @@ def test_an_mlp_still_calls_its_adapters_hooks_and_other_activations(device):
     inputs = prompts([5], device)
     expected = model(**inputs).logits
     torch.testing.assert_close(swap(model)(**inputs).logits, expected, atol=5e-5, rtol=0)
+
+
+def negate(module):
+    forward = module.forward
+    module.forward = functools.wraps(forward)(lambda x: -forward(x))
+
+
+@pytest.mark.parametrize("part", ["gate_proj", "up_proj", "down_proj", "act_fn", ""])
+@pytest.mark.parametrize("steps", ["wrap, swap", "swap, wrap"])
+def test_a_wrapped_forward_still_runs(device, part, steps):
+    model, original, inputs = small_qwen3(device), small_qwen3(device), prompts([5], device)
+    negate(original.model.layers[1].mlp.get_submodule(part))
+    for step in steps.split(", "):
+        swap(model) if step == "swap" else negate(model.model.layers[1].mlp.get_submodule(part))
+    logits, ops = run_counting_our_ops(lambda: model(**inputs).logits)
+    torch.testing.assert_close(logits, original(**inputs).logits, atol=5e-5, rtol=0)
+    assert ops["gemm_swiglu"] >= 1
+
+
+@pytest.mark.parametrize("path", ["mlp", "mlp.up_proj", "mlp.act_fn", "input_layernorm"])
+def test_a_forward_replaced_on_the_class_still_runs(device, path, monkeypatch):
+    model, inputs = small_qwen3(device), prompts([5], device)
+    cls = type(model.model.layers[0].get_submodule(path))
+    forward = cls.forward
+    monkeypatch.setattr(cls, "forward", functools.wraps(forward)(lambda m, x: -forward(m, x)))
+    expected = model(**inputs).logits
+    torch.testing.assert_close(swap(model)(**inputs).logits, expected, atol=5e-5, rtol=0)
+
+
+def test_offloading_after_the_swap_and_before_it(device):
+    inputs = prompts([5], device)
+    expected = small_qwen3(device)(**inputs).logits
+    after = accelerate.cpu_offload(swap(small_qwen3(device)), torch.device(device))
+    before = accelerate.cpu_offload(small_qwen3(device), torch.device(device))
+    # Its parameters are on the meta device now, so kernelize has to be told the true one.
+    told = f"device={device!r}, mode="
+    swap(
+        before, lambda code: code.replace("model.device.type", repr(device)).replace("mode=", told)
+    )
+    for model in (after, before):
+        torch.testing.assert_close(model(**inputs).logits, expected, atol=5e-5, rtol=0)
+
+
+def test_can_replace_as_the_condition_of_a_class(device, monkeypatch):
+    if "condition" not in inspect.signature(kernels.replace_kernel_forward_from_hub).parameters:
+        pytest.skip("needs a kernels with conditions")
+    model, inputs = small_qwen3(device), prompts([5], device)
+    negate(model.lm_head)
+    expected = model(**inputs).logits
+    for module in model.modules():  # so that the condition ends with the test
+        monkeypatch.setattr(type(module), "kernel_condition", None, raising=False)
+    condition = "(cls, name, condition=qk.layers.can_replace)"
+    swap(model, lambda code: on_every_module(code).replace("(cls, name)", condition))
+    logits, ops = run_counting_our_ops(lambda: model(**inputs).logits)
+    torch.testing.assert_close(logits, expected, atol=5e-5, rtol=0)
+    assert ops == OPS_OF_A_FORWARD | {"gemm": 10}
 
 
 def test_generate_on_a_swapped_model(device):

@@ -129,6 +129,6 @@ class _Sharded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> NoReturn:
         raise NotImplementedError(
-            "kernelize discarded this layer's tensor-parallel wrapper, which training needs: pass "
-            "condition=layers.can_replace to replace_kernel_forward_from_hub"
+            "kernelize discarded this layer's tensor-parallel wrapper, which training needs: give "
+            "kernelize layers.Replaceable(model) in place of the model"
         )

@@ -54,7 +54,7 @@ _ARCHITECTURES = {
     "LlamaForCausalLM": _architecture("Llama", has_qk_norm=False),
 }
 
-_MASKING = "transformers.masking_utils"
+_MASKING, _CACHES = "transformers.masking_utils", "transformers.cache_utils"
 # Each computes plain causal attention, given the mask function beside it.
 _MASKS_OF_ATTENTION = {
     origin(f"transformers.integrations.{name}_attention", f"{name}_attention_forward"): mask
@@ -97,6 +97,9 @@ def check_functions(architecture: Architecture, inspector: Inspector) -> None:
     _check_function(source, "repeat_kv", architecture.source)
     _check_function(source, "create_causal_mask", _MASKING)
     _check_function(sys.modules[_MASKING], "causal_mask_function", _MASKING)
+    caches = sys.modules[_CACHES]
+    for cls, author in [(caches.DynamicCache, "Cache"), (caches.DynamicLayer, "DynamicLayer")]:
+        _check(unwrap(cls.update), origin(_CACHES, f"{author}.update"), f"{cls.__name__}.update")
     for name in ("embedding", "silu", "softmax"):
         _check_function(functional, name, functional.__name__)
     for name in ("linear", "scaled_dot_product_attention"):
