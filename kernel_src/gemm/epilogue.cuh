@@ -29,7 +29,7 @@ class Epilogue {
   // For sums that are zero. All loads are issued before any is used, and overlap the first copies.
   QK_DEVICE void load_residual(float* sums) const {
     if (!args_.residual.data) return;
-    if (has_whole_pairs(args_.residual)) {
+    if (has_whole_pairs<T>(args_.residual)) {
       for_each<T, 2>(args_.residual,
                      [&](T* in, int i) { sums[i] = *reinterpret_cast<float*>(in); });
 #pragma unroll
@@ -70,17 +70,13 @@ class Epilogue {
     }
   }
 
-  QK_DEVICE void store_fp32(const float* sums) const {
-    for_each<float, 1>(args_.out, [&](float* out, int i) { *out = sums[i]; });
-  }
-
-  QK_DEVICE void store_rounded(const float* sums) const {
-    if (has_whole_pairs(args_.out)) {
-      for_each<T, 2>(args_.out, [&](T* out, int i) {
-        *reinterpret_cast<uint32_t*>(out) = pack_pair<T>(sums[i], sums[i + 1]);
-      });
+  // Into an `out` of this type, which is T or float.
+  template <class E>
+  QK_DEVICE void store(const float* sums) const {
+    if (has_whole_pairs<E>(args_.out)) {
+      for_each<E, 2>(args_.out, [&](E* out, int i) { store_pair(out, sums[i], sums[i + 1]); });
     } else {
-      for_each<T, 1>(args_.out, [&](T* out, int i) { *out = from_float<T>(sums[i]); });
+      for_each<E, 1>(args_.out, [&](E* out, int i) { *out = from_float<E>(sums[i]); });
     }
   }
 
@@ -93,9 +89,18 @@ class Epilogue {
                            : to_float(static_cast<const T*>(args_.bias)[column]);
   }
 
-  // Whether a thread's neighbouring elements share an aligned word of this 16-bit matrix.
+  static QK_DEVICE void store_pair(float* out, float first, float second) {
+    *reinterpret_cast<float2*>(out) = {first, second};
+  }
+
+  static QK_DEVICE void store_pair(T* out, float first, float second) {
+    *reinterpret_cast<uint32_t*>(out) = pack_pair<T>(first, second);
+  }
+
+  // Whether a thread's neighbouring elements are an aligned pair in this matrix.
+  template <class E>
   QK_DEVICE bool has_whole_pairs(const Matrix& matrix) const {
-    const int64_t first = reinterpret_cast<uintptr_t>(matrix.data) / sizeof(T);
+    const int64_t first = reinterpret_cast<uintptr_t>(matrix.data) / sizeof(E);
     return kFlipped && ((first | matrix.stride | part_.first_column | part_.wide_rows) & 1) == 0;
   }
 

@@ -31,8 +31,8 @@ struct GemmArgs {
   Matrix a;
   Matrix b[kMaxWeights];  // unless gated, their products lie side by side in `out`
   Matrix residual;        // optional
-  Matrix out;
-  const void* bias;  // optional
+  Matrix out;             // overlaps none of the others
+  const void* bias;       // optional
 
   // How many of `b` have columns of their own in `out`. Unused ones have no rows.
   QK_HOST_DEVICE int projections() const { return gated ? 1 : kMaxWeights; }

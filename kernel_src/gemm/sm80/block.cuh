@@ -168,7 +168,7 @@ class Consumer {
     if (args_.gated) Out::apply_swiglu(sums_[0][0][0], sums_[1][0][0]);
     for_each_half([&](const Out& out, float* sums) {
       out.add_bias(sums);
-      args_.fp32_out ? out.store_fp32(sums) : out.store_rounded(sums);
+      args_.fp32_out ? out.template store<float>(sums) : out.template store<T>(sums);
     });
   }
 

@@ -35,9 +35,9 @@ class Consumer {
       if (kWidth > kWidestNarrow && plan_.slots > 0) {
         store_staged<T, kWidth, kFlipped>(params_, stages, warpgroup_, part_, sums_[0]);
       } else if (!kGated && args_.fp32_out) {
-        out.store_fp32(sums_[0]);
+        out.template store<float>(sums_[0]);
       } else {
-        out.store_rounded(sums_[0]);
+        out.template store<T>(sums_[0]);
       }
       part_ = next;
     }

@@ -50,9 +50,10 @@ class Schedule {
     const int column = is_last ? within / plan.last_band : within / plan.band;
     const int row = first + within - column * (is_last ? plan.last_band.value : plan.band.value);
     const Place place(plan);
+    const int token = (row * plan.tokens.cluster + place.tokens) * plan.tokens.rows;
     return {
         WeightTile(params_.args, column * plan.weights.cluster + place.weights, plan.weight_rows),
-        (row * plan.tokens.cluster + place.tokens) * plan.tokens.rows};
+        move_inside(token, plan.tokens.rows, params_.args.m)};
   }
 
  private:

@@ -8,7 +8,15 @@ namespace {
 
 bool has_aligned_rows(const Matrix& matrix, int columns) {
   return is_vector_aligned(matrix.data) && matrix.stride % kGemmAlignment == 0 &&
-         matrix.stride >= columns;
+         columns % kGemmAlignment == 0 && matrix.stride >= columns;
+}
+
+// Whether results can leave through the copy engine, which needs aligned rows and whole tiles.
+bool can_stage(const Plan& plan, const GemmArgs& args) {
+  for (int p = 0; p + 1 < args.projections() && args.b[p + 1].rows > 0; ++p) {
+    if (args.b[p].rows < plan.weights.rows || args.b[p].rows % kGemmAlignment != 0) return false;
+  }
+  return plan.width > kWidestNarrow && !args.fp32_out && has_aligned_rows(args.out, args.n);
 }
 
 void add_stages(Plan& plan, const GemmArgs& args, const Gpu& gpu) {
@@ -47,14 +55,6 @@ void add_stages(Plan& plan, const GemmArgs& args, const Gpu& gpu) {
 }
 
 }  // namespace
-
-bool can_stage(const Plan& plan, const GemmArgs& args) {
-  for (int p = 0; p + 1 < args.projections() && args.b[p + 1].rows > 0; ++p) {
-    if (args.b[p].rows < plan.weights.rows || args.b[p].rows % kGemmAlignment != 0) return false;
-  }
-  return plan.width > kWidestNarrow && !args.fp32_out && has_aligned_rows(args.out, args.n) &&
-         args.n % kGemmAlignment == 0;
-}
 
 Plan make_plan(const GemmArgs& args, const Gpu& gpu) {
   constexpr int kBandTokens = 2048;         // about as many as one wave has rows of the weights
