@@ -92,6 +92,20 @@ def test_a_tiling_that_does_not_exist_is_refused(cuda):
     assert_rounded(qk.gemm(a, b), *reference.gemm(a, b))
 
 
+def test_the_fitter_finds_a_cost_that_the_model_had_wrong():
+    from benchmarks.tuning import fit
+
+    def product(m, n, k):
+        """On a made-up card, where a pair of blocks takes 0.8 of the time of two alone."""
+        tilings = [[0, 64, 1, 64, 1, 1, 10.0], [0, 64, 1, 64, 1, 2, 8.0]]
+        return {"facts": [132, 66, 32, 2000], "product": ["plain", m, [n], k], "tilings": tilings}
+
+    samples = fit.Samples([product(128, n, 512) for n in (512, 1024, 2048)], fit.compile_model())
+    costs = fit.read_costs()
+    assert samples.losses(costs).min() > 0.2
+    assert samples.losses(fit.fit(samples, costs)).max() == 0
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_the_portable_build_has_the_bits_of_hoppers(cuda, dtype):
     if not (HOPPER and (folder := os.environ.get("QWEN3_KERNELS_PORTABLE_BUILD"))):

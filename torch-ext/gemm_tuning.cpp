@@ -14,7 +14,7 @@ std::vector<int64_t> gemm_tilings(const Tensor& on, int64_t m, std::vector<int64
   args.m = int(m), args.k = int(round_up(k, kGemmAlignment));
   for (size_t i = 0; i < weight_rows.size(); ++i) {
     args.b[i].rows = weight_rows[i];
-    args.out.stride = args.n = (gated ? 0 : args.n) + int(weight_rows[i]);
+    args.n = (gated ? 0 : args.n) + int(weight_rows[i]);
   }
   std::vector<int64_t> fields;
   if (!on.is_cuda() || args.m <= 0 || args.n <= 0) return fields;

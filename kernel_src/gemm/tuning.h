@@ -14,7 +14,7 @@ struct Tiling {
   double cycles;  // by the cost model, which chooses the least
 };
 
-// Reads only the sizes and flags of `args`, and the alignment of its `out`.
+// Reads only the sizes and flags of `args`.
 std::vector<Tiling> list_gemm_tilings(const GemmArgs& args, const Gpu& gpu);
 
 // Unless it is negative, this thread's products take the tiling that has this index in their list.

@@ -33,19 +33,19 @@ QK_HOST_DEVICE constexpr bool is_flipped(Form form) {
   return form == Form::kFlipped || form == Form::kGatedFlipped;
 }
 
-// The widths of wgmma that each form has. Each is a kernel of its own.
+// The widths of wgmma that each form has. Each is a kernel of its own, so there are only those that
+// a sweep would miss.
 template <Form kForm>
 constexpr auto widths() {
   if constexpr (kForm == Form::kUsual) {
-    return std::integer_sequence<int, 8, 16, 32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 168, 176,
-                                 192, 200, 208, 224, 256>{};
+    return std::integer_sequence<int, 8, 16, 32, 48, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136,
+                                 144, 160, 168, 192, 200, 208, 256>{};
+  } else if constexpr (kForm == Form::kFlipped) {
+    return std::integer_sequence<int, 24, 32, 40, 48, 72, 80, 96, 104, 112, 160, 208, 256>{};
   } else if constexpr (kForm == Form::kGated) {
-    return std::integer_sequence<int, 8, 16, 32, 64, 96, 128>{};
-  } else if constexpr (kForm == Form::kGatedFlipped) {
-    return std::integer_sequence<int, 24, 48, 64, 80, 96, 104, 112, 128>{};
+    return std::integer_sequence<int, 8, 16, 32, 64, 80, 112>{};
   } else {
-    return std::integer_sequence<int, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 144, 160,
-                                 176, 192, 208, 256>{};
+    return std::integer_sequence<int, 24, 48, 64, 72, 80, 96, 112>{};
   }
 }
 
@@ -56,7 +56,7 @@ constexpr int max_warpgroups(int width, Form form) {
 
 // How one operand is cut.
 struct Cut {
-  int rows;     // of a tile. The copy engine is slow on rows that do not exist, so there are few.
+  int rows;     // of a tile
   int cluster;  // tiles of a cluster, 1, 2 or 4. It is a rectangle of tiles, and loads what they
                 // share once.
   int count;    // of tiles, in clusters
@@ -99,9 +99,6 @@ struct Plan {
   int blocks() const { return clusters * cluster; }
   int64_t waves() const { return ceil_div(tiles(), blocks()); }
 };
-
-// Whether results can leave through the copy engine, which needs aligned rows and whole tiles.
-bool can_stage(const Plan& plan, const GemmArgs& args);
 
 // A plan that is filled in up to `clusters`.
 Plan choose_tiling(const GemmArgs& args, const Gpu& gpu);

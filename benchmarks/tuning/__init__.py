@@ -1,0 +1,1 @@
+"""Measures the GEMM's tilings, and fits the model that chooses among them."""

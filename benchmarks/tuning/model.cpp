@@ -1,0 +1,34 @@
+// The cost model for fit.py, which then needs no GPU and no copy of the formulas.
+#include "gemm/sm90/tiling.cpp"
+
+namespace {
+
+// As fit.py lays them out.
+struct Sample {
+  int multiprocessors, clusters_of_two, clusters_of_four, memory_bytes_per_cycle;
+  int gated, fp32_out, m, k, weight_rows[qk::kMaxWeights];
+  int flipped, width, warpgroups, group_rows, weight_cluster, token_cluster;
+};
+
+}  // namespace
+
+extern "C" void predict(const Sample* samples, int count, const qk::sm90::Costs* costs,
+                        double* cycles) {
+  using namespace qk;
+  using namespace qk::sm90;
+  constexpr int kHopperSharedBytes = 227 << 10;
+  Gpu gpu{};
+  GemmArgs args{};
+  for (const Sample* s = samples; s < samples + count; ++s) {
+    gpu.multiprocessors = gpu.resident_clusters[1] = s->multiprocessors;
+    gpu.resident_clusters[2] = s->clusters_of_two, gpu.resident_clusters[4] = s->clusters_of_four;
+    gpu.memory_bytes_per_cycle = s->memory_bytes_per_cycle;
+    gpu.shared_bytes_per_block = kHopperSharedBytes;
+    args.gated = s->gated, args.fp32_out = s->fp32_out, args.m = s->m, args.k = s->k, args.n = 0;
+    for (int p = 0; p < args.projections(); ++p) args.n += args.b[p].rows = s->weight_rows[p];
+    args = with_rounded_tokens(args);
+    const Tiling tiling{s->flipped,    s->width,          s->warpgroups,
+                        s->group_rows, s->weight_cluster, s->token_cluster};
+    *cycles++ = CostModel(tiled(args, gpu, tiling), args, gpu, *costs).cycles();
+  }
+}

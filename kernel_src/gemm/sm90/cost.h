@@ -1,0 +1,137 @@
+// A model of the time that a plan takes, in a multiprocessor's cycles. It is fitted to rank plans,
+// so its differences mean more than its totals.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "gemm/sm90/plan.h"
+
+namespace qk::sm90 {
+
+// benchmarks/tuning/fit.py writes these values. A row is one chunk of K.
+struct Costs {
+  double wgmma_column = 0.538;  // in the tensor cores
+  double idle_boost = 0.177;    // of their clock, per share of idle multiprocessors
+  double tall_read = 12.7;      // from shared memory, for one wgmma
+  double column_read = 0.192;
+  double row_write = 0.372;  // that a copy keeps wgmma from shared memory
+  double chunk = 34.7;
+  double few_stages = 0.196;  // share of time added if no more than three fit
+  double drift = 0.000297;    // and for each chunk, if clusters that need the same weights can part
+
+  double token_row = 0.943;  // to reach a block
+  double weight_row = 0.642;
+  double l2_row = 0.0168;         // to leave L2, which all blocks share
+  double multicast = 1.53;        // beside a plain copy
+  double unmerged = 0.625;        // share of the requests for tokens that L2 does not merge
+  double unmerged_tile = 0.0278;  // and more of them, for each tile of tokens
+
+  double idle = 0.431;    // slows memory, per share of idle multiprocessors
+  double reread = 0.164;  // and if several clusters read the same weights
+  double tail = 0.0554;   // and per share of a wave that is empty at the end
+
+  double tile = 188;  // to start and to store
+  double column = 3.16;
+  double gated_column = 17.8;
+  double fp32_column = 0.76;
+
+  double start = 3410;
+  double cluster = 386;
+  double late_block = 889;  // if a block must wait for the kernel before to leave
+  double late_memory = 1980;
+};
+
+// The 8-norm: limits that are close do not overlap perfectly.
+template <class... Limits>
+double soft_maximum(Limits... limits) {
+  const auto square = [](double value) { return value * value; };
+  return std::sqrt(std::sqrt(std::sqrt((square(square(square(limits))) + ...))));
+}
+
+class CostModel {
+ public:
+  CostModel(const Plan& plan, const GemmArgs& args, const Gpu& gpu, const Costs& costs)
+      : plan_(plan), args_(args), gpu_(gpu), costs_(costs) {}
+
+  // No more than the cycles of this plan, or of the same tiles in clusters.
+  double floor() const { return costs_.start + chunks_ * waves_ * arithmetic() + waves_ * ends(); }
+
+  double cycles() const {
+    const double tensor = std::max(arithmetic(), shared_memory()) + costs_.chunk;
+    const double copies = costs_.weight_row * weights_ + costs_.token_row * tokens_;
+    const double chunk = soft_maximum(waves_ * tensor, waves_ * copies, l2()) * stalls();
+    const double blocks =
+        costs_.start + is_late() * costs_.late_block + chunks_ * chunk + waves_ * ends();
+    const double weights = is_late() * costs_.late_memory + chunks_ * memory() + ends();
+    return soft_maximum(blocks, weights) + (plan_.cluster > 1) * costs_.cluster;
+  }
+
+ private:
+  // Unless two grids fit side by side, or two blocks on a multiprocessor.
+  bool is_late() const {
+    const double bytes = waves_ * chunks_ * (weights_ + tokens_) * kChunkBytes;
+    return 2 * plan_.blocks() > room() && 2 * bytes > gpu_.shared_bytes_per_block;
+  }
+
+  double stalls() const {
+    const bool has_few_stages =
+        4 * (weights_ + tokens_) * kChunkBytes > gpu_.shared_bytes_per_block;
+    const bool may_drift = plan_.weights.cluster > 1 && plan_.tokens.count > 1;
+    return 1 + has_few_stages * costs_.few_stages + may_drift * costs_.drift * chunks_ / waves_;
+  }
+
+  int room() const { return gpu_.resident_clusters[plan_.cluster] * plan_.cluster; }
+  double idle() const { return 1 - tiles_ / (waves_ * gpu_.multiprocessors); }
+
+  // The next two are for one chunk of a tile.
+  double arithmetic() const {
+    return kChunk / 16 * plan_.warpgroups * plan_.matrices() * plan_.width * costs_.wgmma_column *
+           (1 - costs_.idle_boost * idle());
+  }
+
+  double shared_memory() const {
+    const int tall_operands = plan_.form == Form::kGated ? 2 : 1;
+    const double reads =
+        tall_operands * costs_.tall_read + plan_.matrices() * plan_.width * costs_.column_read;
+    return kChunk / 16 * plan_.warpgroups * reads + costs_.row_write * (weights_ + tokens_);
+  }
+
+  // The next two are for one chunk of all tiles.
+  double l2() const {
+    const auto sent = [&](int sharers, double alone) {
+      return sharers > 1 ? costs_.multicast / sharers : alone;
+    };
+    const int token_tiles = plan_.tokens.count * plan_.tokens.cluster;
+    const double unmerged = std::min(1.0, costs_.unmerged + costs_.unmerged_tile * token_tiles);
+    const double rows =
+        weights_ * sent(plan_.tokens.cluster, 1) + tokens_ * sent(plan_.weights.cluster, unmerged);
+    // Groups of multiprocessors share a path to L2, and only a small grid is dealt out evenly.
+    const double readers = 2 * plan_.blocks() <= room() ? tiles_ : waves_ * gpu_.multiprocessors;
+    return readers * rows * costs_.l2_row;
+  }
+
+  double memory() const {
+    const double tail = 1 - tiles_ / (waves_ * plan_.blocks());
+    const double slowdown =
+        1 + costs_.idle * idle() + costs_.reread * (plan_.tokens.count > 1) + costs_.tail * tail;
+    return double(plan_.matrices()) * args_.n * kChunkBytes / gpu_.memory_bytes_per_cycle *
+           slowdown;
+  }
+
+  // Of a tile.
+  double ends() const {
+    const double column =
+        costs_.column + args_.gated * costs_.gated_column + args_.fp32_out * costs_.fp32_column;
+    return costs_.tile + column * plan_.width * plan_.warpgroups;
+  }
+
+  const Plan& plan_;
+  const GemmArgs& args_;
+  const Gpu& gpu_;
+  const Costs& costs_;
+  const double tiles_ = plan_.tiles(), waves_ = plan_.waves(), chunks_ = ceil_div(args_.k, kChunk);
+  const double weights_ = plan_.matrices() * plan_.weights.rows, tokens_ = plan_.tokens.rows;
+};
+
+}  // namespace qk::sm90
