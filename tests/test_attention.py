@@ -17,7 +17,7 @@ from .helpers import (
     spaced,
 )
 from .launches import HOPPER, kernels_run
-from .package import qk
+from .package import ROOT, qk
 
 # Query heads and key-value heads of Qwen3 0.6B and 1.7B, 4B and 8B, 14B, and 32B.
 QWEN3_HEADS = [(16, 8), (32, 8), (40, 8), (64, 8)]
@@ -194,6 +194,23 @@ def test_a_long_prefill_has_the_bits_of_decoding(cuda, heads, dtype):
         )
 
 
+@pytest.mark.parametrize("rows", [3, 13, 40, 900])
+def test_uneven_rows_have_their_own_bits_in_any_number(cuda, rows):
+    lengths = [20000, *(torch.rand(rows - 1) ** 6 * 6000 + 1).int().tolist()]
+    q = 3 * randn(rows, 16, 128, device=cuda)
+    k_cache, v_cache = randn(2, 313, 8, 64, 128, device=cuda)
+    ends, table = torch.tensor(lengths, device=cuda), torch.randint(313, (rows, 313), device=cuda)
+    out = qk.attention(q, k_cache, v_cache, ends, page_table=table)
+    for b in range(0, rows, 1 + rows // 40):
+        dense = [
+            cache[table[b]].transpose(0, 1).flatten(1, 2)[:, : lengths[b]]
+            for cache in (k_cache, v_cache)
+        ]
+        assert_rounded(out[b, None], *reference.attention(q[b, None], *dense, 128**-0.5))
+        alone = qk.attention(q[b, None], *(cache[None] for cache in dense), ends[b, None])
+        assert_same_bits(alone, out[b, None])
+
+
 @pytest.mark.parametrize("scale", [0.0, -0.1, 3.0])
 @pytest.mark.parametrize("queries", [1, 40])
 def test_any_scale(device, scale, queries):
@@ -322,3 +339,23 @@ def test_the_caches_must_be_two(device):
     inputs = rope_inputs(1, (4, 2), 128, device=device)
     with pytest.raises(RuntimeError, match="k_cache must not overlap v_cache"):
         qk.qk_norm_rope(*inputs[:-1], inputs[-2], torch.tensor([0], device=device))
+
+
+def test_the_docs_example_with_a_token_major_pool(device):
+    text = (ROOT / "docs" / "attention.md").read_text().partition("## With a vLLM-style pool")[2]
+    q, k, v, q_weight, k_weight, cos, sin = rope_inputs(21, (4, 2), 128, device=device)[:7]
+    kv_pool = q.new_full((2, 4, 16, 2, 128), torch.nan)
+    indices = {
+        "slot_mapping": [*range(48, 64), *range(16, 20), -1],
+        "seq_lens": [20],
+        "block_table": [[3, 1]],
+        "query_start_loc": [0, 20],
+    }
+    names = {name: torch.tensor(values, device=device).int() for name, values in indices.items()}
+    names.update(locals(), qk=qk, block_size=16)
+    exec(text.split("```")[1].removeprefix("python"), names)
+    keys, values = kv_pool[:, [3, 1]].flatten(1, 2)[:, :20].transpose(1, 2)
+    assert_same_bits(values, v[:20].transpose(0, 1))
+    assert_rounded(
+        names["out"][:20], *reference.attention(names["q"][:20], keys, values, 128**-0.5)
+    )

@@ -145,7 +145,8 @@ def test_attention_sees_what_the_kernel_before_wrote(cuda, rows):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_compute_sanitizer(cuda, tool, monkeypatch):
+@pytest.mark.parametrize("part", ["rmsnorm", "gemm", "sampling", "attention", "generate"])
+def test_compute_sanitizer(cuda, tool, part, monkeypatch):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor has true bounds
@@ -155,7 +156,7 @@ def test_compute_sanitizer(cuda, tool, monkeypatch):
         "--error-exitcode=1",
         "--kernel-name=kns=2qk",
     ]
-    command = [*sanitizer, sys.executable, "-m", "tests.every_kernel"]
+    command = [*sanitizer, sys.executable, "-m", "tests.every_kernel", part]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0 and "SUMMARY: 0 " in result.stdout, (
         result.stdout[:6000] + result.stderr

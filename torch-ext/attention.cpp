@@ -195,6 +195,8 @@ void attention(Tensor out, const Tensor& q, const Tensor& k_cache, const Tensor&
   args.cache = arguments.cache(/*is_written=*/false, first_page, end_page);
   if (q.is_cuda()) {
     on_gpu(q, [&](const auto& stream) {
+      // A recording is one step of the engine, which changes its batch only after the last layer.
+      args.has_settled_past = stream.recording != nullptr;
       const Tensor scratch = allocate_scratch(q, attention_scratch_bytes(args, stream.gpu));
       attention_cuda(args, scratch.data_ptr(), stream);
     });

@@ -84,6 +84,9 @@ struct AttentionArgs {
   Heads out, q;
   Cache cache;
   Batch batch;
+  // Whether the kernels that may still be running write only `q` and the queries' own tokens. The
+  // rest may then be read before the wait.
+  bool has_settled_past;
 };
 
 void attention_cpu(const AttentionArgs& args, ParallelFor parallel_for);

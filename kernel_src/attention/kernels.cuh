@@ -4,10 +4,6 @@
 #include "attention/attention.h"
 
 namespace qk::attention {
-inline int tune(const char* n, int d) {
-  const char* v = getenv(n);
-  return v ? atoi(v) : d;
-}
 
 int64_t decode_scratch_bytes(const AttentionArgs& args, const Gpu& gpu);
 void decode(const AttentionArgs& args, void* scratch, const Stream& stream);

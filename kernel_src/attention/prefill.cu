@@ -42,8 +42,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int i = 0; i < kTile / kOctet; i += kThreads / Rows::kVectors) {
       const int octet = i + threadIdx.x / Rows::kVectors;
-      target.copy(octet, threadIdx.x % Rows::kVectors, cache, kv_head, args.shape.head_dim,
-                  find_octet(args.batch, work.sequence, tile * kTile + octet * kOctet, context));
+      const Octet place =
+          find_octet(args.batch, work.sequence, tile * kTile + octet * kOctet, context);
+      target.copy(octet, threadIdx.x % Rows::kVectors, cache.at<T>(place.page, kv_head, place.slot),
+                  cache.slot_stride, place.tokens, args.shape.head_dim);
     }
     ptx::commit_copies();
   };

@@ -35,15 +35,20 @@ struct Tile {
 
   QK_DEVICE uint32_t at(int row, int vector) const { return base + offset_of(row, vector); }
 
-  // Starts to copy one column of vectors of the tile's octet `index`.
-  QK_DEVICE void copy(int index, int vector, const Heads& cache, int kv_head, int head_dim,
-                      const Octet& octet) const {
-    const T* source = cache.at<T>(octet.page, kv_head, octet.slot) + vector * kLength;
-    const int tokens = vector * kLength < head_dim ? octet.tokens : 0;
+  // Starts to copy one column of vectors of the tile's octet `index`, whose first head is at
+  // `source`.
+  QK_DEVICE void copy(int index, int vector, const T* source, int64_t slot_stride, int tokens,
+                      int head_dim) const {
+    const auto copy_rows = [&](int64_t stride, int rows) {
 #pragma unroll
-    for (int row = 0; row < kOctet; ++row, source += cache.slot_stride) {
-      ptx::copy_async(at(row, vector) + index * kOctet * kRowBytes, source, row < tokens);
-    }
+      for (int row = 0; row < kOctet; ++row) {
+        ptx::copy_async(at(row, vector) + index * kOctet * kRowBytes,
+                        source + vector * kLength + row * stride, row < rows);
+      }
+    };
+    const int rows = vector * kLength < head_dim ? tokens : 0;
+    // With constants, it takes a third of the instructions.
+    rows == kOctet&& slot_stride == kDim ? copy_rows(kDim, kOctet) : copy_rows(slot_stride, rows);
   }
 
   // The 16 x 16 square at these steps, in the order of mma's first operand.

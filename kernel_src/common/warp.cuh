@@ -42,6 +42,15 @@ QK_DEVICE uint64_t warp_max(uint64_t value) {
   return uint64_t(high) << 32 | low;
 }
 
+// The most of this lane and those before it in its run of `lanes`.
+QK_DEVICE float warp_prefix_max(float value, int lanes = kWarpSize) {
+#pragma unroll
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    value = fmaxf(value, __shfl_up_sync(kAllLanes, value, distance, lanes));
+  }
+  return value;
+}
+
 // The sum over this lane and those before it.
 template <class T>
 QK_DEVICE T warp_prefix_sum(T value) {

@@ -7,14 +7,13 @@
 #include <algorithm>
 #include <numeric>
 
+#include "attention/barrier.cuh"
 #include "attention/queries.cuh"
 #include "common/launch.cuh"
 #include "common/ptx/grid.cuh"
 #include "common/ptx/tma.cuh"
 #include "common/ptx/wgmma.cuh"
 #include "common/tensor_map.cuh"
-
-#define QK_OVERLAP (kVariant & 2)
 
 namespace qk::attention {
 namespace {
@@ -43,25 +42,15 @@ struct Work {
   int tiles;
 };
 
-struct Barrier {
-  uint64_t state;
-
-  QK_DEVICE uint32_t address() const { return ptx::shared_address(this); }
-  QK_DEVICE void init(int arrivals) { ptx::barrier_init(address(), arrivals); }
-
-  // For all lanes of a warp, which counts as one arrival.
-  QK_DEVICE void arrive() {
-    __syncwarp();
-    if (lane_index() == 0) ptx::barrier_arrive(address());
-  }
-
-  // Returns once it has completed for the time numbered `round`, from 0; at once for round -1.
-  QK_DEVICE void wait(int round) { ptx::barrier_wait(address(), round & 1); }
-};
-
-// A ring of tiles. The block's n-th tile goes to stage n % kStages.
+// The block's n-th tile goes to stage n % kStages.
 struct Ring {
   Barrier full[kStages], empty[kStages];
+
+  QK_DEVICE void init() {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(1), empty[stage].init(kConsumerWarps);
+    }
+  }
 
   static QK_DEVICE int stage_of(unsigned n) { return n % kStages; }
   static QK_DEVICE int round_of(unsigned n) { return n / kStages; }
@@ -84,11 +73,7 @@ struct Storage {
   Barrier last_values_are_here;
 
   QK_DEVICE void set_up() {
-    for (Ring* ring : {&key_ring, &value_ring}) {
-      for (int stage = 0; stage < kStages; ++stage) {
-        ring->full[stage].init(1), ring->empty[stage].init(kConsumerWarps);
-      }
-    }
+    key_ring.init(), value_ring.init();
     work_is_claimed.init(1), queries_are_here.init(kQueryWarps);
     work_is_taken.init(kConsumerWarps + 1), last_values_are_here.init(1);
     ptx::publish_barrier_init();
@@ -205,7 +190,7 @@ QK_DEVICE void load_queries(const Params& params, Storage<T, kDim>& storage, int
   }
 }
 
-template <class T, int kDim, int kVariant>
+template <class T, int kDim>
 class Consumer {
  public:
   QK_DEVICE Consumer(const Params& params, Storage<T, kDim>& storage, int warp)
@@ -249,7 +234,7 @@ class Consumer {
       start_scores(queries, n_ + 1);
       start_values(queries);
       ptx::pass_turn_to(1 - warpgroup_);
-      QK_OVERLAP ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
+      ptx::wgmma_wait<1>();
       weigh(queries, tile, n_ + 1);
     }
     start_values(queries);
@@ -315,7 +300,7 @@ class Consumer {
   uint32_t weights_[kTileSteps][4];
 };
 
-template <class T, int kDim, int kVariant>
+template <class T, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
     prefill_attention_sm90(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) char shared[];
@@ -340,7 +325,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   } else {
     ptx::take_registers<kConsumerRegisters>();
-    Consumer<T, kDim, kVariant>(params, storage, warp - kGroupWarps).run();
+    Consumer<T, kDim>(params, storage, warp - kGroupWarps).run();
   }
 }
 
@@ -359,7 +344,7 @@ CUtensorMap tensor_map(const AttentionArgs& args, const Heads& heads, int box_ro
 
 void prefill_sm90(const Tiling& tiling, const Stream& stream) {
   // A section needs this much work for the short contexts at its end to even out the long ones.
-  const int kWavesInSection = tune("QK_SECTION", 4);
+  constexpr int kWavesInSection = 4;
   const AttentionArgs& args = tiling.args;
   const int kv_heads = args.shape.kv_heads, multiprocessors = stream.gpu.multiprocessors;
   int heads = std::min(ceil_div(kWavesInSection * multiprocessors, tiling.tile_count), kv_heads);
@@ -377,13 +362,8 @@ void prefill_sm90(const Tiling& tiling, const Stream& stream) {
   dispatch_head(args.shape, [&](auto type, auto dim) {
     using T = decltype(type);
     constexpr int kDim = decltype(dim)::value;
-    if constexpr (std::is_same_v<T, BF16> && kDim == 128) {
-      const int v = tune("QK_VARIANT", 3);
-      const LaunchShape s{blocks, kThreads, sizeof(Storage<T, kDim>)};
-      if (v == 1) return launch<prefill_attention_sm90<T, kDim, 1>>(s, stream, params);
-    }
-    launch<prefill_attention_sm90<T, kDim, 3>>({blocks, kThreads, sizeof(Storage<T, kDim>)}, stream,
-                                               params);
+    launch<prefill_attention_sm90<T, kDim>>({blocks, kThreads, sizeof(Storage<T, kDim>)}, stream,
+                                            params);
   });
 }
 

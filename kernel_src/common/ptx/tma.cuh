@@ -4,7 +4,7 @@
 
 #include <cuda.h>
 
-#include "common/ptx/copy.cuh"
+#include "common/ptx/barrier.cuh"
 
 namespace qk::ptx {
 
@@ -16,16 +16,8 @@ QK_DEVICE bool elect_one() {
   return elected;
 }
 
-QK_DEVICE void barrier_init(uint32_t barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-
 QK_DEVICE void publish_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
-QK_DEVICE void barrier_arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 QK_DEVICE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
@@ -45,15 +37,6 @@ QK_DEVICE void barrier_arrive_if(bool condition, uint32_t barrier) {
       "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p mbarrier.arrive.shared::cluster.b64 _, "
       "[%0];\n}" ::"r"(barrier),
       "r"(int(condition))
-      : "memory");
-}
-
-// Returns once the phase of this parity is complete. A new barrier has completed parity 1.
-QK_DEVICE void barrier_wait(uint32_t barrier, int parity) {
-  asm volatile(
-      "{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra again;\n}" ::"r"(barrier),
-      "r"(parity)
       : "memory");
 }
 
