@@ -10,7 +10,17 @@ import torch
 from . import report
 from .timer import Point
 
-SUITES = ("rmsnorm", "gemm", "sampling", "host", "generate", "attention", "first_token", "rollouts")
+SUITES = (
+    "rmsnorm",
+    "gemm",
+    "sampling",
+    "host",
+    "generate",
+    "attention",
+    "first_token",
+    "rollouts",
+    "training",
+)
 LIBRARIES = ("transformers", "flashinfer-python", "liger-kernel")
 
 

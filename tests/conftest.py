@@ -12,6 +12,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# It compiles for each new length, which would take most of the time of transformers' generate.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):

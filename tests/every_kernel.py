@@ -1,9 +1,11 @@
 """Takes each GPU kernel down each of its paths, at small sizes, for compute-sanitizer to watch."""
 
+import sys
+
 import torch
 
+from . import every_gemm
 from .helpers import randn, shifted
-from .models import prompts, small_qwen3
 from .package import qk
 from .test_attention import Ragged
 
@@ -21,20 +23,8 @@ def rmsnorm():
 
 
 def gemm():
-    for m, n, k in [
-        (1, 65, 129),
-        (13, 520, 1544),
-        (60, 4104, 328),
-        (130, 1001, 72),
-        (700, 9000, 328),
-        (2000, 4096, 64),
-    ]:
-        a, b, bias = new(m, k), new(n, k), new(n)
-        out = qk.gemm(a, b, bias)
-        qk.gemm(a, b, out_dtype=torch.float32)
-        qk.gemm_add(a, b, out)
-        qk.gemm_swiglu(a, b, b)
-        qk.gemm_qkv(a, b, b[:24], b[:9])
+    every_gemm.exercise()
+    qk.gemm(shifted(new(3, 129)), new(65, 129))
 
 
 def sampling():
@@ -42,6 +32,7 @@ def sampling():
         logits = new(3, vocabulary, dtype=torch.float32)
         logits[1], logits[2, 0] = 0, torch.nan
         qk.sample(logits)
+        qk.sample(logits, top_p=0.9)
         qk.top_k_sampling_from_probs(logits.abs().half(), torch.tensor([5, 0, 1]))
         for top_k, top_p in [(0, 1), (0, 0.9), (20, 0.9), (1000, 0.9), (30000, 0.9)]:
             qk.sample(logits, top_k=top_k, top_p=top_p, return_logprob=True)
@@ -60,8 +51,6 @@ def attention():
         q = qk.qk_norm_rope(q, k, k, weight, weight, cos, cos, *caches, slots)
         qk.decode_attention(q, *caches, slots + 1, slots // 9)
 
-
-def paged_attention():
     for heads, head_dim, dtype in [
         ((4, 2), 128, torch.bfloat16),
         ((5, 1), 48, torch.float16),
@@ -69,7 +58,7 @@ def paged_attention():
         ((2, 2), 64, torch.bfloat16),
         ((2, 1), 10, torch.float32),
     ]:
-        for sizes in ([(1, 1030), (1, 7)], [(70, 1100), (0, 3), (9, 9)]):
+        for sizes in ([(1, 1030), (1, 7)], [(1, 1600)] * 70, [(70, 1100), (0, 3), (9, 9)]):
             batch = Ragged(sizes, heads, head_dim, dtype, device="cuda")
             batch.attend()
             batch.table[0, 1] = -1
@@ -77,13 +66,18 @@ def paged_attention():
 
 
 def generate():
+    from .models import prompts, small_qwen3, with_lora  # slow to import in a sanitizer
+
     options = {"do_sample": True, "min_new_tokens": 2, "presence_penalty": 1.0}
     model, inputs = small_qwen3("cuda", torch.bfloat16), prompts([30, 7], "cuda")
     ends = {"max_new_tokens": 6, "eos_token_id": list(range(1, 200))}
     qk.generate(model, **inputs, **options, **ends, num_return_sequences=2)
+    for sizes in ({}, {"intermediate_size": 75}):
+        adapted = qk.patch(with_lora(small_qwen3("cuda", torch.float16, **sizes)))
+        adapted.generate(**inputs, max_new_tokens=2)
+        adapted(**inputs)
 
 
 if __name__ == "__main__":
-    for exercise in (rmsnorm, gemm, sampling, attention, paged_attention, generate):
-        exercise()
+    globals()[sys.argv[1]]()
     torch.cuda.synchronize()

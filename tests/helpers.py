@@ -1,5 +1,10 @@
 """Inputs in awkward layouts, and comparisons of every element."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -55,3 +60,22 @@ def captured(function):
 def require_gpu_memory(gigabytes):
     if torch.cuda.mem_get_info()[0] < gigabytes << 30:
         pytest.skip(f"needs {gigabytes} GB of GPU memory")
+
+
+def run_on_two_ranks(module, *arguments):
+    """On the CPU. Each rank prints "rank passed" at its end."""
+    torchrun = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    result = subprocess.run(
+        [sys.executable, "-m", *torchrun, "-m", module, *arguments],
+        cwd=Path(__file__).parent.parent,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.stdout.count("rank passed") == 2, result.stderr

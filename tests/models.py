@@ -1,7 +1,8 @@
 """Small models whose mistakes would show, and what the tests of generate share."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 DETAILED = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -76,3 +77,23 @@ def forced_logits(model, sequences, inputs):
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     with torch.no_grad():
         return model(sequences[:, :-1], mask, positions, logits_to_keep=steps).logits
+
+
+def word_tokenizer(**special_tokens):
+    """Token i is the word wi."""
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(512)}, unk_token="w1"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }} w2 {% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template, **special_tokens)
+
+
+def with_lora(model, **settings):
+    """Its adapters are far from zero."""
+    import peft
+
+    settings = {"r": 5, "lora_alpha": 8, "target_modules": "all-linear"} | settings
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(std=0.15)
+    return model

@@ -326,7 +326,7 @@ def test_the_model_works_after_an_interruption(device, error, where, monkeypatch
     streamer = Recorder()
     with monkeypatch.context() as patch, pytest.raises(error):
         if where == "step":
-            patch.setattr(qk._engine.step, "swiglu_into", fail)
+            patch.setattr(qk._engine.layer, "swiglu_into", fail)
         else:
             streamer.put = lambda tokens: tokens.dim() == 1 and fail()
         qk.generate(model, **inputs, max_new_tokens=8, streamer=streamer)
@@ -451,6 +451,18 @@ def test_what_transformers_rejects_is_not_sent_to_it(message):
         with pytest.raises(ValueError, match=message) as raised:
             generate(model, torch.ones(1, 3).long(), max_new_tokens=2, **REJECTED_BY_BOTH[message])
         assert "use model.generate" not in str(raised.value)
+
+
+def test_settings_come_from_where_transformers_takes_them():
+    model, inputs = small_qwen3("cpu"), prompts([3], "cpu")
+    model.generation_config.update(
+        max_new_tokens=9, repetition_penalty=0.2, do_sample=True, top_k=1
+    )
+    for options in ({}, {"repetition_penalty": None}, {"num_return_sequences": 2, "max_length": 5}):
+        assert_generates_the_same(model, **inputs, **options)
+    model.config.top_p = 0.5
+    with pytest.raises(ValueError, match="model configuration"):
+        qk.generate(model, **inputs)
 
 
 BAD_PROMPTS = {

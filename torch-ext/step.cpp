@@ -1,6 +1,7 @@
 // The engine's own operations. It makes their tensors, so they copy none and take only one layout.
 #include "step/step.h"
 
+#include "step/combine.h"
 #include "views.h"
 
 namespace qk::binding {
@@ -103,6 +104,34 @@ void embed(Tensor hidden, Tensor cos, Tensor sin, Tensor pages, Tensor slots, Te
   arguments.run(embed);
 }
 
+void combine(Tensor out, Tensor first, Tensor second, bool gates) {
+  constexpr int64_t kMaxWidth = 1 << 25;
+  const Arguments arguments({"out", out});
+  const int64_t rows = arguments.rows(), width = out.sizes().back();
+  const int element = int(out.element_size());
+  check_at_most("the width", width, kMaxWidth);
+  step::CombineArgs args{float_dtype({"out", out}), gates};
+  args.rows = rows, args.width = width;
+  args.out = arguments.dense<char>({"out", out}, out.scalar_type(), {rows, width});
+  args.has_whole_vectors = is_vector_aligned(args.out) && width * element % kVectorBytes == 0;
+  const auto read = [&](const char* name, Tensor& tensor, int64_t& stride) {
+    check_like({name, tensor}, {"out", out});
+    check_shape({name, tensor}, {rows, width});
+    const Rows found = rows_to_read(tensor);
+    args.has_whole_vectors &= found.every_row_is_vector_aligned(element);
+    stride = found.strides[0];
+    return found.data;
+  };
+  args.first = read("first", first, args.first_stride);
+  args.second = read("second", second, args.second_stride);
+  if (out.numel() == 0) return;
+  if (out.is_cuda()) {
+    on_gpu(out, [&](const auto& stream) { step::combine_cuda(args, stream); });
+  } else {
+    on_cpu(rows, width, [&](int64_t row, int64_t end) { step::combine_cpu(args, row, end); });
+  }
+}
+
 void count_tokens(Tensor entries, Tensor sizes, const Tensor& texts, const Tensor& tokens) {
   const Arguments arguments({"texts", texts});
   arguments.run(step::CountTokens{arguments.vocabularies(entries, sizes, texts),
@@ -141,6 +170,8 @@ Operations step_operations() {
        "Tensor? sequences, Tensor page_table, int page_size, Tensor frequencies, float scale) -> "
        "()",
        TORCH_BOX(&embed)},
+      {"combine(Tensor(a!) out, Tensor first, Tensor second, bool gates) -> ()",
+       TORCH_BOX(&combine)},
       {"count_tokens(Tensor(a!) entries, Tensor(b!) sizes, Tensor texts, Tensor tokens) -> ()",
        TORCH_BOX(&count_tokens)},
       {"penalize(Tensor(a!) logits, Tensor entries, Tensor sizes, Tensor texts, float repetition, "

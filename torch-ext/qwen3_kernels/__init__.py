@@ -7,6 +7,7 @@ from ._functional.native import ops
 from ._functional.rmsnorm import add_rmsnorm, rmsnorm
 from ._functional.sampling import sample, top_k_sampling_from_probs
 from ._transformers.generate import generate
+from ._transformers.patch import patch, unpatch
 
 __all__ = [
     "add_rmsnorm",
@@ -19,8 +20,10 @@ __all__ = [
     "generate",
     "layers",
     "ops",
+    "patch",
     "qk_norm_rope",
     "rmsnorm",
     "sample",
     "top_k_sampling_from_probs",
+    "unpatch",
 ]

@@ -1,6 +1,5 @@
 """The rows that are being decoded, and what the device knows of each."""
 
-import torch
 from torch import Tensor
 
 from .cache import Cache, upload
@@ -16,13 +15,17 @@ class Batch:
     """A row has a slot in each tensor. One that has left keeps its slot, idle, until `refit`."""
 
     def __init__(
-        self, cache: Cache, lengths: list[int], positions: Tensor, seeds: Tensor, most_steps: float
+        self,
+        cache: Cache,
+        lengths: list[int],
+        positions: list[int],
+        seeds: Tensor,
+        most_steps: float,
     ) -> None:
         self._cache, self._lengths, self._most_steps = cache, lengths, most_steps
         self.slots = {row: row for row in range(len(lengths))}  # of the rows that have not left
-        state = torch.zeros(6, len(lengths), dtype=torch.int64, device="cpu")
-        state[0] = torch.arange(len(lengths), device="cpu")
-        state[1], state[2] = torch.tensor(lengths, device="cpu"), positions
+        zeros = [0] * len(lengths)
+        state = [list(self.slots), lengths, positions, zeros, zeros, zeros]
         self._take(upload(state, seeds.device))
         self.seeds.copy_(seeds)
         self._capacity = 0

@@ -4,14 +4,15 @@ The cache grows a slab at a time, and never moves. A slab holds the same number 
 layer, and a page's number is its distance from the first slab, so that kernels see one pool.
 """
 
+from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .blocks import Model
 from .pages import Pages
-from .weights import Weights
 
 # Small pages waste less at the end of each row, and large ones are copied faster in a prefill.
 _PAGE_SIZES = (8, 16, 32, 64)
@@ -37,15 +38,15 @@ def upload(values: object, device: torch.device) -> Tensor:
 
 
 class Cache:
-    def __init__(self, weights: Weights, lengths: list[int], rows: int, most_steps: float) -> None:
+    def __init__(self, model: Model, lengths: list[int], rows: int, most_steps: float) -> None:
         """For distinct prompts of these lengths, from which `rows` texts grow."""
-        self._like = weights.embedding
+        self._like, body = model.embedding, model.body
         prompts = sum(lengths)
         size = max(s for s in _PAGE_SIZES if s == _PAGE_SIZES[0] or 4 * s * len(lengths) <= prompts)
         self.pages = Pages(size, self._grow)
-        self._page_shape = weights.kv_heads, size, weights.head_dim
-        self._page_elements = weights.kv_heads * size * weights.head_dim
-        self._sides = 2 * len(weights.layers)
+        self._page_shape = body.kv_heads, size, body.head_dim
+        self._page_elements = body.kv_heads * size * body.head_dim
+        self._sides = 2 * len(body.layers)
         token_bytes = max(1, self._sides) * self._page_elements // size * self._like.element_size()
         early_bytes = (prompts + rows * _PAGE_SIZES[-1]) * token_bytes
         slab_bytes = min(max(early_bytes // 8, _LEAST_SLAB_BYTES), _MOST_SLAB_BYTES)
@@ -80,24 +81,24 @@ class Cache:
 
     def fork(self, source: int, row: int, tokens: int) -> None:
         if copy := self.pages.fork(source, row, tokens):
-            original, own = (self._slabs[slab][:, i] for slab, i in map(self._places.get, copy))
+            original, own = (self._slabs[s][:, i] for s, i in (self._places[page] for page in copy))
             own.copy_(original)
 
     def table(self, rows: list[int], tokens: int) -> Tensor:
         """A page table for the rows, with room for this many tokens in each."""
         width = -(-tokens // self.pages.size)
-        table = torch.zeros(len(rows), width, dtype=torch.int64, device="cpu")
-        for line, row in zip(table, rows):
+        table = array("q", bytes(8 * len(rows) * width))
+        for start, row in zip(range(0, len(table), width), rows):
             pages = self.pages.of_row[row]
-            line[: len(pages)] = torch.tensor(pages, device="cpu")
-        return upload(table, self._like.device)
+            table[start : start + len(pages)] = array("q", pages)
+        return upload(torch.frombuffer(table, dtype=torch.int64).view(-1, width), self._like.device)
 
     def load(self, layers: list[Dense], attended: Tensor) -> None:
         """Makes the attended columns of a dense cache each row's first tokens."""
         parts = self._parts(attended, 0)
         for side, dense in enumerate(tensor for layer in layers for tensor in layer):
             for part in parts:
-                tokens = dense[part.rows, :, part.columns]
+                tokens = dense[part.rows, :, part.columns].to(self._like)
                 self._slabs[part.slab][side][part.pages, :, part.slots] = tokens
 
     def unload(self, attended: Tensor, first_column: int) -> Iterator[Dense]:

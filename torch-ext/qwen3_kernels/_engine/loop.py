@@ -1,6 +1,7 @@
 """Generation: a prefill, and then a step for each new token."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Callable, Optional
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from .._functional.library import below_autograd
 from .batch import Batch
+from .blocks import Model, prepare_model
 from .cache import Cache, Dense
 from .prefill import Prefill, Prompts
 from .recording import Recording
@@ -28,12 +30,13 @@ def generate(
     take_cache: Optional[Callable[[Iterator[Dense]], None]],
 ) -> Texts:
     """`take_cache` gets the new columns of each layer. It needs `rules.computes_ended_rows`."""
-    prefill = Prefill(weights, prompts)
+    model = prepare_model(weights)
+    prefill = Prefill(model, prompts)
     lengths = [prefill.lengths[row] for row in prefill.distinct]
-    cache = Cache(weights, lengths, len(prefill.lengths), rules.most_tokens)
+    cache = Cache(model, lengths, len(prefill.lengths), rules.most_tokens)
     texts = Texts(rules)
     try:
-        _Loop(weights, prefill, cache, rules, chunk_tokens).run(texts)
+        _Loop(model, prefill, cache, rules, chunk_tokens).run(texts)
         if take_cache:
             attended = torch.nn.functional.pad(prompts.attended, (0, len(texts) - 1), value=True)
             take_cache(cache.unload(attended, prompts.past_columns))
@@ -49,15 +52,15 @@ def generate(
 
 class _Loop:
     def __init__(
-        self, weights: Weights, prefill: Prefill, cache: Cache, rules: Rules, chunk_tokens: int
+        self, model: Model, prefill: Prefill, cache: Cache, rules: Rules, chunk_tokens: int
     ) -> None:
-        self._weights, self._cache, self._rules = weights, cache, rules
-        self._frequencies = weights.rope.frequencies.clone(memory_format=torch.contiguous_format)
+        self._model, self._cache, self._rules = model, cache, rules
+        self._frequencies = model.body.rope.frequencies.clone(memory_format=torch.contiguous_format)
         self._follow_length(prefill.highest_position)
         with below_autograd():
             self._logits = prefill.run(cache, self._frequencies, chunk_tokens)
-        positions = prefill.last_positions
-        self._highest_position = int(positions.max())
+        positions = prefill.last_positions.tolist()
+        self._highest_position = max(positions)
         self._batch = Batch(cache, prefill.lengths, positions, rules.seeds, rules.most_tokens)
         self._chooser = Chooser(rules, self._logits.shape[1])
         self._step: Optional[Step] = None
@@ -103,17 +106,21 @@ class _Loop:
     def _remake_step(self) -> None:
         self._recording = self._step = None
         self._logits = self._logits[: len(self._batch)]
-        self._step = Step(self._weights, self._cache, self._frequencies, len(self._batch))
-        if self._logits.is_cuda and self._step.is_only_our_kernels():
+        self._step = Step(self._model, self._cache, self._frequencies, len(self._batch))
+        if self._can_record and self._step.has_only_our_products():
             self._recording = Recording(self._logits.device, self._launch_step)
+
+    @cached_property
+    def _can_record(self) -> bool:
+        return self._logits.is_cuda and self._model.is_read_in_place()
 
     def _launch_step(self) -> tuple[Tensor, ...]:
         assert self._step
         self._chooser.note_inputs(self._batch)
-        hidden = self._step.run(self._batch.inputs(self._weights.embedding))
-        write_logits(self._logits, self._weights, hidden)
+        hidden = self._step.run(self._batch.inputs(self._model.embedding))
+        write_logits(self._logits, self._model, hidden)
         return () if self._chooser.needs_host else self._chooser.choose(self._batch, self._logits)
 
     def _follow_length(self, highest_position: int) -> None:
-        if frequencies_at := self._weights.rope.frequencies_at:
+        if frequencies_at := self._model.body.rope.frequencies_at:
             self._frequencies.copy_(frequencies_at(highest_position))

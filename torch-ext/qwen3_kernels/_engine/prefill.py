@@ -7,9 +7,9 @@ from typing import NamedTuple, Optional
 import torch
 from torch import Tensor
 
+from .blocks import Model
 from .cache import Cache, Dense, upload
 from .step import Step, Tokens, write_logits
-from .weights import Weights
 
 # Enough for the products to run at their full speed. It bounds the memory for activations.
 CHUNK_TOKENS = 8192
@@ -18,7 +18,7 @@ CHUNK_TOKENS = 8192
 class Prompts(NamedTuple):
     """A padded batch. Each row attends to at least one new column."""
 
-    inputs: Tensor  # of the new columns: ids on the CPU, or embeddings on the weights' device
+    inputs: Tensor  # of the new columns: ids on the CPU, or embeddings
     positions: Tensor  # of the new columns, on the CPU
     attended: Tensor  # of the past columns and the new, on the CPU
     past: Optional[list[Dense]]
@@ -31,26 +31,28 @@ class Prompts(NamedTuple):
 class Prefill:
     """Packs the attended tokens of the distinct prompts."""
 
-    def __init__(self, weights: Weights, prompts: Prompts) -> None:
-        self._weights, self._prompts = weights, prompts
-        is_new = prompts.attended[:, prompts.past_columns :]
-        self.lengths: list[int] = prompts.attended.sum(1).tolist()
+    def __init__(self, model: Model, prompts: Prompts) -> None:
+        self._model, self._prompts = model, prompts
+        inputs, past = prompts.inputs, prompts.past_columns
+        is_new, counts = prompts.attended[:, past:], prompts.attended.cumsum(1)
+        self.lengths: list[int] = counts[:, -1].tolist()
         self._counts: list[int] = is_new.sum(1).tolist()
-        columns = torch.arange(is_new.numel(), device="cpu").view(is_new.shape)
-        has_ids = prompts.inputs.dim() == 2
-        self._embeddings = weights.embedding if has_ids else prompts.inputs.flatten(0, 1)
-        ids = prompts.inputs if has_ids else columns
+        rows, columns = is_new.nonzero(as_tuple=True)
+        has_ids = inputs.dim() == 2
+        self._embeddings = model.embedding if has_ids else inputs.flatten(0, 1).to(model.embedding)
+        ids = inputs[rows, columns] if has_ids else rows * inputs.shape[1] + columns
+        positions = prompts.positions[rows, columns]
+        self.last_positions = positions[[end - 1 for end in itertools.accumulate(self._counts)]]
+        self.highest_position = int(positions.max())
+        self._packed = torch.stack([ids, positions, counts[:, past:][rows, columns], rows])
         self._sources = self._find_equal_rows(is_new)
         self.distinct = sorted(set(self._sources))
-        counts = prompts.attended.cumsum(1)[:, prompts.past_columns :]
-        sequences = torch.zeros(len(ids), 1, dtype=torch.int64, device="cpu")
-        sequences[self.distinct, 0] = torch.arange(len(self.distinct), device="cpu")
-        is_first = torch.tensor([row == own for own, row in enumerate(self._sources)], device="cpu")
-        fields = ids, prompts.positions, counts, sequences.expand_as(ids)
-        self._packed = torch.stack(fields)[:, is_new & is_first[:, None]]
-        last_columns = columns.where(is_new, 0).amax(1)
-        self.last_positions = prompts.positions.flatten()[last_columns]
-        self.highest_position = int(self._packed[1].max())
+        if len(self.distinct) < len(inputs):
+            is_first = torch.tensor(
+                [own == row for row, own in enumerate(self._sources)], device="cpu"
+            )
+            self._packed[3] = is_first.cumsum(0)[rows] - 1
+            self._packed = self._packed[:, is_first[rows]]
 
     def _find_equal_rows(self, is_new: Tensor) -> list[int]:
         """For each row, the first with the same prompt. Rows with a past all count as distinct."""
@@ -82,8 +84,10 @@ class Prefill:
                     cache.fork(source, row, self.lengths[row])
             ranks = {row: rank for rank, row in enumerate(self.distinct)}
             hidden = hidden[upload([ranks[source] for source in self._sources], hidden.device)]
-        logits = hidden.new_empty(len(hidden), len(self._weights.head.weight), dtype=torch.float32)
-        write_logits(logits, self._weights, hidden)
+        logits = hidden.new_empty(
+            len(hidden), len(self._model.head.weights[0]), dtype=torch.float32
+        )
+        write_logits(logits, self._model, hidden)
         return logits
 
     def _last_outputs(self, cache: Cache, frequencies: Tensor, chunk_tokens: int) -> Tensor:
@@ -114,7 +118,7 @@ class Prefill:
                 table[first:last],
                 cache.reach,
             )
-            step = Step(self._weights, cache, frequencies, end - start)
+            step = Step(self._model, cache, frequencies, end - start)
             outputs.append(step.run(tokens)[last_rows])
             del step  # before the next is made
-        return torch.cat(outputs)
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

@@ -1,19 +1,20 @@
-"""The model's step, from packed tokens to logits. It serves a prefill and decoding alike."""
+"""The model's step, from packed tokens to logits, over a paged cache."""
 
+from functools import partial
 from typing import NamedTuple, Optional
 
 import torch
 from torch import Tensor
 
-from .._functional.gemm import gemm_into, qkv_into, swiglu_into
+from .._functional.gemm import gemm_into
 from .._functional.library import ops
-from .cache import Cache
-from .weights import Layer, Weights
+from .blocks import Model, Scoring
+from .cache import Cache, Dense
+from .layer import Kernels, run_layer
+from .weights import Body
 
-_embed, _rmsnorm = ops.embed.default, ops.rmsnorm.default
-_append, _attend = ops.qk_norm_rope.default, ops.attention.default
-
-_VECTOR_BYTES = 16
+_embed = ops.embed.default._op
+_append, _attend = ops.qk_norm_rope.default._op, ops.attention.default._op
 
 
 class Tokens(NamedTuple):
@@ -30,77 +31,72 @@ class Tokens(NamedTuple):
     reach: tuple[int, int]  # of the table's pages
 
 
+class Attention:
+    """What the layers' attention shares in one step. It is for use inside `below_autograd`."""
+
+    def __init__(self, kernels: Kernels, body: Body, tokens: Tokens) -> None:
+        self._kernels, self._body, self._tokens = kernels, body, tokens
+        self.angles = [
+            kernels.buffer(n, body.head_dim, dtype=torch.float32) for n in ("cos", "sin")
+        ]
+        self._places = [kernels.buffer(name, dtype=torch.int64) for name in ("pages", "slots")]
+
+    def embed(self, frequencies: Tensor, page_size: int) -> Tensor:
+        """Returns the embeddings, and finds the tokens' angles and places. It comes first."""
+        t, rope = self._tokens, (frequencies, self._body.rope.scale)
+        hidden = self._kernels.buffer("hidden", t.embeddings.shape[1])
+        looked_up = t.embeddings, t.ids, t.positions, t.counts, t.sequences, t.page_table
+        _embed(hidden, *self.angles, *self._places, *looked_up, page_size, *rope)
+        return hidden
+
+    def split(self, projected: Tensor) -> tuple[Tensor, ...]:
+        body = self._body
+        heads = projected.view(projected.shape[0], -1, body.head_dim)
+        return heads.split_with_sizes((body.heads, body.kv_heads, body.kv_heads), 1)
+
+    def __call__(self, scoring: Scoring, cached: Dense, projected: Tensor) -> Tensor:
+        """Extends a layer's cache, and attends to it."""
+        t, (pages, slots), shape = (
+            self._tokens,
+            self._places,
+            (self._body.heads, self._body.head_dim),
+        )
+        queries, out = self._kernels.buffer("queries", *shape), self._kernels.buffer("out", *shape)
+        *norms, eps, scale = scoring
+        inputs = *self.split(projected), *norms, *self.angles
+        _append(queries, *inputs, *cached, slots, eps, pages, *t.reach)
+        _attend(out, queries, *cached, t.ends, None, t.page_table, t.query_starts, scale, *t.reach)
+        return out.flatten(1)
+
+
 class Step:
-    """For a fixed number of tokens. It allocates nothing once it is made, so it can be recorded.
+    """For a fixed number of tokens. It keeps what it allocates, so it can be recorded.
 
     Its methods are for use inside `below_autograd`.
     """
 
-    def __init__(self, weights: Weights, cache: Cache, frequencies: Tensor, tokens: int) -> None:
-        self._weights, self._cache, self._frequencies = weights, cache, frequencies
-        self._biases = [_qkv_bias(layer) for layer in weights.layers]
-        new, head_dim = weights.embedding.new_empty, weights.head_dim
-        width = weights.embedding.shape[1]
-        self._hidden, self._between, self._normed = (new(tokens, width) for _ in range(3))
-        heads = weights.heads, weights.kv_heads, weights.kv_heads
-        self._projected = new(tokens, sum(heads) * head_dim)
-        self._qkv = self._projected.view(tokens, -1, head_dim).split(heads, 1)
-        self._queries, self._attended = (new(tokens, weights.heads, head_dim) for _ in range(2))
-        widths = {len(layer.gate) for layer in weights.layers}
-        self._gated = {width: new(tokens, width) for width in widths}
-        self._angles = new(2, tokens, head_dim, dtype=torch.float32).unbind()
-        self._places = new(2, tokens, dtype=torch.int64).unbind()
+    def __init__(self, model: Model, cache: Cache, frequencies: Tensor, tokens: int) -> None:
+        self._model, self._cache, self._frequencies = model, cache, frequencies
+        self._kernels = Kernels(model.embedding, tokens, keeps_buffers=True)
 
     def run(self, tokens: Tokens) -> Tensor:
         """Extends the cache, and returns the last layer's output."""
-        weights, hidden, between, normed = self._weights, self._hidden, self._between, self._normed
-        (cos, sin), (pages, slots) = self._angles, self._places
-        queries, attended, joined = self._queries, self._attended, self._attended.flatten(1)
-        table, reach = tokens.page_table, tokens.reach
-        looked_up = tokens.embeddings, tokens.ids, tokens.positions, tokens.counts, tokens.sequences
-        rope = self._frequencies, weights.rope.scale
-        _embed(hidden, cos, sin, pages, slots, *looked_up, table, self._cache.pages.size, *rope)
-        sequences = tokens.ends, None, table, tokens.query_starts
-        for layer, bias, cached in zip(weights.layers, self._biases, self._cache.layers):
-            _rmsnorm(normed, hidden, *layer.attention_norm)
-            qkv_into(self._projected, normed, layer.q.weight, layer.k.weight, layer.v.weight, bias)
-            q_norm, eps = layer.q_norm or (None, 0.0)
-            norms = q_norm, layer.k_norm and layer.k_norm.weight
-            _append(queries, *self._qkv, *norms, cos, sin, *cached, slots, eps, pages, *reach)
-            _attend(attended, queries, *cached, *sequences, layer.scale, *reach)
-            gemm_into(between, joined, *layer.o, hidden)
-            _rmsnorm(normed, between, *layer.mlp_norm)
-            gated = self._gated[layer.gate.shape[0]]
-            swiglu_into(gated, normed, layer.gate, layer.up)
-            gemm_into(hidden, gated, *layer.down, between)
+        attention = Attention(self._kernels, self._model.body, tokens)
+        hidden = attention.embed(self._frequencies, self._cache.pages.size)
+        for block, cached in zip(self._model.blocks, self._cache.layers):
+            hidden = run_layer(
+                self._kernels, block, hidden, partial(attention, block.scoring, cached)
+            )
         return hidden
 
-    def is_only_our_kernels(self) -> bool:
-        """Whether no product is torch's, and no weight must be copied before a kernel reads it."""
-        weights = self._weights
-        tensors = [weights.embedding, weights.norm.weight, *weights.head]
-        for layer in weights.layers:
-            for part in layer:
-                tensors.extend(part if isinstance(part, tuple) else [part])
-        return all(_is_aligned(t) for t in tensors if isinstance(t, Tensor)) and all(
-            ops.gemm(self._between, self._attended.flatten(1), layer.o.weight, None, None)
-            for layer in weights.layers[:1]
-        )
+    def has_only_our_products(self) -> bool:
+        """Tries one, since which are torch's depends on the GPU, the dtype and the tokens."""
+        weight = self._model.embedding[:1]
+        x, out = self._kernels.buffer("hidden", weight.shape[1]), self._kernels.buffer("trial", 1)
+        return ops.gemm(out, x, weight, None, None)
 
 
-def write_logits(logits: Tensor, weights: Weights, hidden: Tensor) -> None:
+def write_logits(logits: Tensor, model: Model, hidden: Tensor) -> None:
     """From the last layer's output, which it overwrites."""
-    _rmsnorm(hidden, hidden, *weights.norm)
-    gemm_into(logits, hidden, *weights.head, None)
-
-
-def _is_aligned(tensor: Tensor) -> bool:
-    row_bytes = tensor.stride(0) * tensor.element_size() if tensor.dim() > 1 else 0
-    return tensor.is_contiguous() and (tensor.data_ptr() | row_bytes) % _VECTOR_BYTES == 0
-
-
-def _qkv_bias(layer: Layer) -> Optional[Tensor]:
-    if layer.q.bias is None and layer.k.bias is None and layer.v.bias is None:
-        return None
-    parts = layer.q, layer.k, layer.v
-    return torch.cat([w.new_zeros(len(w)) if bias is None else bias for w, bias in parts])
+    ops.rmsnorm.default(hidden, hidden, *model.norm)
+    gemm_into(logits, hidden, model.head.weights[0], model.head.bias, None)

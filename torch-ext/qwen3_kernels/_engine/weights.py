@@ -1,13 +1,23 @@
 """All that the step reads of a model. The tensors are the model's own, on one device."""
 
-from typing import Callable, NamedTuple, Optional
+from typing import Any, Callable, NamedTuple, Optional
 
+import torch
 from torch import Tensor
+
+
+class Adapter(NamedTuple):
+    """Adds `scale * up @ down` to a weight."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
 
 
 class Linear(NamedTuple):
     weight: Tensor
     bias: Optional[Tensor]
+    adapters: tuple[Adapter, ...] = ()
 
 
 class Norm(NamedTuple):
@@ -25,9 +35,11 @@ class Layer(NamedTuple):
     scale: float  # of the attention scores
     o: Linear
     mlp_norm: Norm
-    gate: Tensor
-    up: Tensor
+    gate: Linear  # with no bias, like `up`
+    up: Linear
     down: Linear
+    # Called as checkpoint(function, hidden), if the layer's activations are not to be kept.
+    checkpoint: Optional[Callable[..., Any]]
 
 
 class Rope(NamedTuple):
@@ -39,12 +51,17 @@ class Rope(NamedTuple):
     frequencies_at: Optional[Callable[[int], Tensor]]
 
 
-class Weights(NamedTuple):
-    embedding: Tensor
+class Body(NamedTuple):
     layers: list[Layer]
     norm: Norm
-    head: Linear
     rope: Rope
     heads: int
     kv_heads: int
     head_dim: int
+    dtype: torch.dtype  # to compute in. Under autocast the weights are cast to it.
+
+
+class Weights(NamedTuple):
+    embedding: Tensor
+    body: Body
+    head: Linear

@@ -49,9 +49,8 @@ def _architecture(prefix: str, has_qk_norm: bool) -> Architecture:
 
 
 _ARCHITECTURES = {
-    "Qwen3ForCausalLM": _architecture("Qwen3", has_qk_norm=True),
-    "Qwen2ForCausalLM": _architecture("Qwen2", has_qk_norm=False),
-    "LlamaForCausalLM": _architecture("Llama", has_qk_norm=False),
+    prefix: _architecture(prefix, has_qk_norm=prefix == "Qwen3")
+    for prefix in ("Qwen3", "Qwen2", "Llama")
 }
 
 _MASKING, _CACHES = "transformers.masking_utils", "transformers.cache_utils"
@@ -73,17 +72,19 @@ _LOOP_METHODS = (
 )
 
 
-def architecture_of(model: Any) -> Architecture:
+def architecture_of(model: Any, suffix: str) -> Architecture:
+    """Of a model whose class is named, or derives from one named, with this ending."""
     for cls in type(model).__mro__:
-        found = _ARCHITECTURES.get(cls.__name__)
-        if found is not None and cls.__module__ == found.source:
+        found = cls.__name__.endswith(suffix) and _ARCHITECTURES.get(cls.__name__[: -len(suffix)])
+        if found and cls.__module__ == found.source:
             return found
     name = type(model).__name__
     if hasattr(model, "peft_config"):
-        refuse("adapters (PEFT) that are not merged")
+        refuse("adapters (PEFT) other than LoRA")
     if "Moe" in name:
         refuse(f"mixture-of-experts (MoE) models, such as {name}")
-    refuse(f"the architecture {name}, only transformers' {', '.join(_ARCHITECTURES)}")
+    known = ", ".join(prefix + suffix for prefix in _ARCHITECTURES)
+    refuse(f"the architecture {name}, only transformers' {known}")
 
 
 def check_functions(architecture: Architecture, inspector: Inspector) -> None:

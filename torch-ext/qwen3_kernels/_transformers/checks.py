@@ -1,5 +1,6 @@
 """Which of generate's arguments are wrong, and which only transformers can honour."""
 
+import inspect
 import math
 import numbers
 from typing import Any, Optional
@@ -10,73 +11,78 @@ from torch import Tensor
 from .modules import is_transformers
 from .refusal import refuse
 
-_MODEL_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep")
-_OF_THE_CALL = ("tokenizer", "assistant_tokenizer", "trust_remote_code")
+_MODEL_INPUTS = ("inputs_embeds", "attention_mask", "position_ids", "logits_to_keep", "use_cache")
 CACHE_NAMES = ("cache", "past_key_values")  # transformers takes either
 
 
-def check_arguments(
-    model: Any, arguments: dict[str, Any], options: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
-    """`arguments` are those that generate's signature names. Returns the generation config, and the
-    options that are inputs of the model."""
-    if hasattr(arguments.get("generation_config"), "_pad_token_tensor"):
-        raise NotImplementedError(
-            "generate cannot be model.generate's custom_generate, which gets a call that is "
-            "already prepared; call generate(model, ...) itself"
-        )
-    if arguments.get("custom_generate"):
-        refuse("custom_generate")
-    settings = {name: value for name, value in options.items() if name not in _OF_THE_CALL}
-    config, inputs = model._prepare_generation_config(
-        arguments.get("generation_config"), **settings
-    )
-    inputs = {name: value for name, value in inputs.items() if value is not None}
-    mode = config.get_generation_mode(arguments.get("assistant_model"))
-    given = {name: value for name, value in {**arguments, **options}.items() if value is not None}
-    _reject_as_transformers_does(model, config, mode, given, inputs)
+class Call:
+    """generate's arguments: those that its signature names, and the other options."""
 
-    if mode.value not in ("greedy_search", "sample"):
-        beams = f" (num_beams={config.num_beams})" if "beam" in mode.value else ""
-        refuse(mode.value.replace("_", " ") + beams)
-    for name in ("assistant_model", "synced_gpus"):
-        if arguments.get(name):
-            refuse(name)
-    for name in ("output_attentions", "output_hidden_states", "token_healing"):
-        if getattr(config, name):
-            refuse(name)
-    if config.cache_implementation not in (None, "dynamic", "static"):
-        refuse(f"cache_implementation={config.cache_implementation!r}")
-    for name, value in inputs.items():
-        if name in CACHE_NAMES:
-            if not is_transformers(value, "DynamicCache") or value.offloading:
-                refuse(
-                    f"a {type(value).__name__} as {name}, only a DynamicCache without offloading"
-                )
-        elif name not in _MODEL_INPUTS:
-            refuse(f"the argument {name}")
-    return config, inputs
+    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        from transformers import GenerationMixin
 
+        self._model = model
+        bound = inspect.signature(GenerationMixin.generate).bind(model, *args, **kwargs)
+        self.named = dict(list(bound.arguments.items())[1:])
+        self.options: dict[str, Any] = self.named.pop("kwargs", {})
+        given = {**self.named, **self.options}
+        self._given = {name: value for name, value in given.items() if value is not None}
 
-def _reject_as_transformers_does(
-    model: Any, config: Any, mode: Any, given: dict[str, Any], inputs: dict[str, Any]
-) -> None:
-    """A refusal sends the caller to model.generate, so what fails there too must fail first."""
-    from transformers import Cache
+    def setting(self, name: str) -> Any:
+        """As transformers will find it, but None for its default. Asking it takes milliseconds."""
+        if name in self.options:
+            return self.options[name]
+        value = getattr(self.named.get("generation_config"), name, None)
+        return getattr(self._model.generation_config, name, None) if value is None else value
 
-    if unknown := {n: v for n, v in inputs.items() if n not in _MODEL_INPUTS + CACHE_NAMES}:
-        model._validate_model_kwargs(unknown)
-    model._validate_generation_mode(mode, config, given)
-    for name in CACHE_NAMES:
-        if name in inputs and not isinstance(inputs[name], Cache):
-            raise ValueError(f"{name} must be a Cache, got a {type(inputs[name]).__name__}")
-    if config.token_healing and "tokenizer" not in given:
-        raise ValueError("token_healing needs the tokenizer argument")
+    def check_early(self) -> None:
+        """For what transformers would act on before it reaches our loop."""
+        if hasattr(self.named.get("generation_config"), "_pad_token_tensor"):
+            raise NotImplementedError(
+                "generate cannot be model.generate's custom_generate, which gets a call that is "
+                "already prepared; call generate(model, ...) itself"
+            )
+        for name in ("custom_generate", "synced_gpus"):
+            if self.named.get(name):
+                refuse(name)
+        if (kind := self.setting("cache_implementation")) not in (None, "dynamic", "static"):
+            self._model._prepare_generation_config(None, cache_implementation=kind)
+            refuse(f"cache_implementation={kind!r}")
+        if self.setting("token_healing"):
+            if "tokenizer" not in self._given:
+                raise ValueError("token_healing needs the tokenizer argument")
+            refuse("token_healing")
+
+    def check(self, config: Any, inputs: dict[str, Any]) -> None:
+        """A refusal sends the caller to model.generate, so transformers' own checks come first."""
+        mode = config.get_generation_mode(self.named.get("assistant_model"))
+        self._model._validate_generation_mode(mode, config, self._given)
+        if mode.value not in ("greedy_search", "sample"):
+            beams = f" (num_beams={config.num_beams})" if "beam" in mode.value else ""
+            refuse(mode.value.replace("_", " ") + beams)
+        if "assistant_model" in self._given:
+            refuse("assistant_model")
+        for name in ("output_attentions", "output_hidden_states"):
+            if getattr(config, name):
+                refuse(name)
+        for name, value in inputs.items():
+            if value is not None and name not in _MODEL_INPUTS + CACHE_NAMES:
+                refuse(f"the argument {name}")
+        check_cache(cache_in(self._given))
 
 
-def penalty(name: str, value: Optional[float], config: Any) -> float:
+def check_cache(cache: Any) -> None:
+    if cache is not None and (not is_transformers(cache, "DynamicCache") or cache.offloading):
+        refuse(f"a {type(cache).__name__}, only a DynamicCache without offloading")
+
+
+def cache_in(inputs: dict[str, Any]) -> Any:
+    return next((inputs[name] for name in CACHE_NAMES if inputs.get(name) is not None), None)
+
+
+def penalty(name: str, value: Optional[float], call: Call) -> float:
     if value is None:
-        value = getattr(config, name, None) or 0.0
+        value = call.setting(name) or 0.0
     if not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number, got {value!r}")
     return float(value)

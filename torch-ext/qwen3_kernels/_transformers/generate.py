@@ -1,6 +1,5 @@
 """model.generate on our engine. transformers prepares the call, and computes nothing."""
 
-import inspect
 from collections.abc import Iterator
 from typing import Any, Optional
 
@@ -11,7 +10,7 @@ from .._engine.cache import Dense
 from .._engine.prefill import CHUNK_TOKENS
 from .._engine.weights import Weights
 from . import checks
-from .inspector import uncompiled
+from .adapters import without_wrappers
 from .prompts import read_prompts
 from .reading import check_transformers, read_weights
 from .rules import Extras, Scores, read_rules
@@ -34,59 +33,80 @@ def generate(
     NotImplementedError before any work.
     """
     check_transformers()
-    from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
-
-    model = uncompiled(model)
-    weights = read_weights(model)
-    _, *given = (
-        inspect.signature(GenerationMixin.generate).bind(model, *args, **kwargs).arguments.items()
-    )
-    arguments = dict(given)
-    options = arguments.pop("kwargs", {})
-    config, inputs = checks.check_arguments(model, arguments, options)
+    model = without_wrappers(model)
+    weights, call = read_weights(model), checks.Call(model, args, kwargs)
+    call.check_early()
     extras = Extras(
         seeds,
         bool(output_logprobs),
-        checks.penalty("presence_penalty", presence_penalty, config),
-        checks.penalty("frequency_penalty", frequency_penalty, config),
-        list(arguments.get("logits_processor") or []),
+        checks.penalty("presence_penalty", presence_penalty, call),
+        checks.penalty("frequency_penalty", frequency_penalty, call),
+        list(call.named.get("logits_processor") or []),
         # transformers hands neither this nor the tokenizer to a custom loop.
-        arguments.pop("streamer", None),
+        call.named.pop("streamer", None),
     )
-    tokenizer = options.pop("tokenizer", None)
-    if config.stop_strings is not None and tokenizer is not None:
-        stop = StopStringCriteria(tokenizer, config.stop_strings)
-        others = arguments.get("stopping_criteria") or []
-        arguments["stopping_criteria"] = StoppingCriteriaList([*others, stop])
-        options["stop_strings"] = None
-    has_cache = _cache_in(inputs) is not None
-    gives_cache = has_cache or bool(config.return_dict_in_generate and config.use_cache)
-    if config.cache_implementation is not None and (has_cache or not gives_cache):
-        options["cache_implementation"] = None
+    _make_stop_strings_a_criterion(call)
+    has_cache = checks.cache_in(call.options) is not None
+    is_detailed = call.setting("return_dict_in_generate")
+    if call.setting("cache_implementation") and (has_cache or not is_detailed):
+        call.options["cache_implementation"] = None
+    _gather_settings(model, call)
 
-    def run(model: Any, input_ids: Tensor, **prepared: Any) -> Any:
-        return _run(weights, input_ids, extras, gives_cache, **prepared)
+    def run(
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **inputs: Any,
+    ) -> Any:
+        call.check(generation_config, inputs)
+        cache = checks.cache_in(inputs) if has_cache or is_detailed else None
+        rules = logits_processor, stopping_criteria, generation_config
+        return _run(weights, input_ids, inputs, cache, extras, *rules)
 
-    arguments["custom_generate"] = run
     # The class's, since the model's own may be this function.
-    return type(model).generate(model, **arguments, **options)
+    return type(model).generate(model, **{**call.named, "custom_generate": run}, **call.options)
 
 
-def _cache_in(inputs: dict[str, Any]) -> Any:
-    return next((inputs[name] for name in checks.CACHE_NAMES if inputs.get(name) is not None), None)
+def _make_stop_strings_a_criterion(call: checks.Call) -> None:
+    from transformers import StoppingCriteriaList, StopStringCriteria
+
+    strings, tokenizer = call.setting("stop_strings"), call.options.get("tokenizer")
+    if strings is not None and tokenizer is not None:
+        others = call.named.get("stopping_criteria") or []
+        stop = StopStringCriteria(tokenizer, strings)
+        call.named["stopping_criteria"] = StoppingCriteriaList([*others, stop])
+        call.options["stop_strings"] = None
+
+
+def _gather_settings(model: Any, call: checks.Call) -> None:
+    """Into a generation config, where that means the same. Without one, transformers spends longer
+    than a short prefill in building a model config, to look for settings left in the model's."""
+    from transformers import GenerationConfig
+
+    config = GenerationConfig()
+    names = call.options.keys() & vars(config).keys()
+    misplaced = vars(model.config).keys() & config._get_default_generation_params().keys()
+    if (
+        call.named.get("generation_config") is None
+        and misplaced <= {"use_cache"}
+        and all(call.options[name] is not None for name in names)
+    ):
+        vars(config).update((name, call.options.pop(name)) for name in names)
+        call.named["generation_config"] = config
 
 
 def _run(
     weights: Weights,
     ids: Tensor,
+    inputs: dict[str, Any],
+    cache: Any,
     extras: Extras,
-    gives_cache: bool,
     logits_processor: Any,
     stopping_criteria: Any,
-    generation_config: Any,
-    **inputs: Any,
+    config: Any,
 ) -> Any:
-    config, cache = generation_config, _cache_in(inputs) if gives_cache else None
     prompts = read_prompts(weights, ids, inputs, cache, config)
     scores = Scores(config)
     rules = read_rules(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from .modules import TORCH_CALL, Kind, changes_no_value, computes, is_plain
+from .modules import TORCH_CALL, Kind, StandIn, changes_no_value, computes, is_plain
 from .origins import closed_over, describe, is_from, is_in, origin, unwrap
 from .refusal import refuse
 
@@ -23,6 +23,9 @@ _MACHINERY = {
     "_call_impl": (origin("torch.nn.modules.module", "Module._call_impl"),),
     "__getattr__": (origin("torch.nn.modules.module", "Module.__getattr__"),),
 }
+_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
+_FUSED_HEAD = origin("trl.trainer.utils", "add_fused_lm_head.<locals>._fused_forward")
 _AUTOCAST = origin("torch.amp.autocast_mode", "autocast_decorator").file
 _OUTPUTS_TO_FP32 = origin("accelerate.utils.operations", "convert_outputs_to_fp32.<locals>.forward")
 
@@ -37,18 +40,19 @@ def uncompiled(module: Any) -> Any:
 class Inspector:
     """Serves one reading of one model, so what it remembers cannot go stale."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, keeps_graph: bool) -> None:
+        self._model, self._keeps_graph = model, keeps_graph
         self._classes: dict[type, Kind] = {}  # those found to be of a kind
         self._forwards: dict[Any, Kind] = {}  # likewise, functions bound to single modules
         first = next(model.parameters())
-        self.dtype, self.device = first.dtype, first.device
+        self.dtype = self.compute_dtype = first.dtype
+        self.device = first.device
         if self.dtype not in _DTYPES or self.device.type not in ("cpu", "cuda"):
             self._check_every_weight()
         if torch.is_autocast_enabled(self.device.type):
-            self._check_autocast(torch.get_autocast_dtype(self.device.type))
-        for hooks in (torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks):
-            for hook in hooks.values():
+            self._follow_autocast(torch.get_autocast_dtype(self.device.type))
+        for name in _FORWARD_HOOKS + (_BACKWARD_HOOKS if keeps_graph else ()):
+            for hook in getattr(torch_module, "_global" + name).values():
                 refuse(f"a global hook on all modules ({describe(hook)}), which it would skip")
 
     def open(self, module: Any, kind: Kind) -> State:
@@ -58,10 +62,12 @@ class Inspector:
                 self._check_hooks(module)
                 self._check_compiled(module, original)
                 return self.open(original, kind)
-            self._check_class(module, kind)
+            self.check_class(module, kind)
         state = module.__dict__
         if state["_forward_hooks"] or state["_forward_pre_hooks"]:
             self._check_hooks(module)
+        if self._keeps_graph and any(state[name] for name in _BACKWARD_HOOKS):
+            refuse(f"a backward hook on {self.name(state)}, which it would skip")
         if "forward" in state:
             self._check_own_forward(module, state["forward"], kind)
         return state
@@ -83,7 +89,7 @@ class Inspector:
                 return name or "the model"
         return "a function of the model"
 
-    def _check_class(self, module: Any, kind: Kind) -> None:
+    def check_class(self, module: Any, kind: Kind) -> None:
         cls = type(module)
         if not isinstance(module, nn.Module):
             refuse(f"a model with a {cls.__name__} in place of a module")
@@ -114,9 +120,7 @@ class Inspector:
         is_bound = getattr(forward, "__self__", None) is module
         if is_bound and self._forwards.get(forward.__func__) is kind:
             return
-        function = unwrap(forward, module)
-        if module is self._model:
-            function = self._without_mixed_precision(function)
+        function = self._without_trainers(unwrap(forward, module), module)
         if not computes(function, kind):
             self._refuse_forward(module, function)
         if is_bound and function is forward.__func__:
@@ -132,20 +136,30 @@ class Inspector:
         name = self.name(vars(module))
         refuse(f"a wrapped forward on {name} ({describe(function)}), which it would skip")
 
-    def _without_mixed_precision(self, function: Any) -> Any:
-        """Accelerate wraps a model's forward in autocast, and turns its logits to fp32."""
-        if is_from(function, _OUTPUTS_TO_FP32):
-            function = unwrap(function.__wrapped__.model_forward, self._model)
-        if is_in(function, _AUTOCAST):
-            autocast = closed_over(function, "autocast_instance")
-            if autocast._enabled and autocast.device == self.device.type:
-                self._check_autocast(autocast.fast_dtype)
-            function = unwrap(function.__wrapped__, self._model)
-        return function
+    def _without_trainers(self, function: Any, module: nn.Module) -> Any:
+        """Accelerate wraps a model's forward in autocast, and turns its logits to fp32. TRL gives
+        it one more argument, and `patch` another forward."""
+        is_whole = module is self._model
+        while True:
+            if isinstance(function, StandIn) and function.module is module:
+                function = function.original
+            elif is_whole and is_from(function, _FUSED_HEAD):
+                function = closed_over(function, "original_forward")
+            elif is_whole and is_from(function, _OUTPUTS_TO_FP32):
+                function = function.__wrapped__.model_forward
+            elif is_whole and is_in(function, _AUTOCAST):
+                autocast = closed_over(function, "autocast_instance")
+                if autocast._enabled and autocast.device == self.device.type:
+                    self._follow_autocast(autocast.fast_dtype)
+                function = function.__wrapped__
+            else:
+                return function
+            function = unwrap(function, module)
 
-    def _check_autocast(self, dtype: torch.dtype) -> None:
-        if dtype != self.dtype:
+    def _follow_autocast(self, dtype: torch.dtype) -> None:
+        if self.dtype not in (dtype, torch.float32):
             refuse(f"autocast to another dtype than the weights' {self.dtype}")
+        self.compute_dtype = dtype
 
     def _check_every_weight(self) -> None:
         for name, tensor in self._model.named_parameters():

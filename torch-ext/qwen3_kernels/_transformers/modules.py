@@ -1,5 +1,6 @@
 """What calling a module must amount to, before code may read its weights and never call it."""
 
+import inspect
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, Optional
 
@@ -33,6 +34,24 @@ _CAPTURING_HOOK = origin(
     "transformers.utils.output_capturing",
     "install_output_capuring_hook.<locals>.output_capturing_hook",
 )
+
+
+class StandIn:
+    """What `patch` puts in place of a module's method. It is copied and pickled with it."""
+
+    name: str
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.replaced = module, vars(module).get(self.name)
+        self.is_active = True
+
+    @property
+    def original(self) -> Any:
+        return self.replaced or MethodType(getattr(type(self.module), self.name), self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.original)
 
 
 def is_transformers(thing: object, name: str) -> bool:

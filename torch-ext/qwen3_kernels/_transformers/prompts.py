@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._engine.cache import Dense
 from .._engine.prefill import Prompts
-from .._engine.weights import Weights
+from .._engine.weights import Body, Weights
 
 
 def read_prompts(
@@ -15,7 +15,7 @@ def read_prompts(
 ) -> Prompts:
     embeddings, mask = inputs.get("inputs_embeds"), inputs.get("attention_mask")
     _check_form(weights, ids, embeddings)
-    given = ids.cpu().long() if embeddings is None else embeddings.to(weights.embedding)
+    given = ids.cpu().long() if embeddings is None else embeddings
     rows, width = given.shape[:2]
     past_columns = 0 if cache is None else int(cache.get_seq_length())
     # transformers drops a mask of ones, and notes its length.
@@ -49,7 +49,7 @@ def read_prompts(
             f"position_ids must cover {rows} rows of {new_columns} new tokens, got shape "
             f"{list(inputs['position_ids'].shape)}"
         )
-    past = _read_past(weights, cache, rows, past_columns) if past_columns else None
+    past = read_past(weights.body, cache, rows, past_columns) if past_columns else None
     return Prompts(given, positions.expand(rows, -1), attended, past)
 
 
@@ -71,13 +71,16 @@ def _check_ids(ids: Tensor, vocabulary: int) -> None:
             raise IndexError(f"input_ids must be from 0 to {vocabulary - 1}, got {extreme}")
 
 
-def _read_past(weights: Weights, cache: Any, rows: int, columns: int) -> list[Dense]:
-    shape = rows, weights.kv_heads, columns, weights.head_dim
-    past = [(layer.keys, layer.values) for layer in cache.layers[: len(weights.layers)]]
+def read_past(body: Body, cache: Any, rows: int, columns: int) -> list[Dense]:
+    shape = rows, body.kv_heads, columns, body.head_dim
+    past = [(layer.keys, layer.values) for layer in cache.layers[: len(body.layers)]]
     shapes = {None if side is None else tuple(side.shape) for layer in past for side in layer}
-    if len(past) < len(weights.layers) or shapes != {shape}:
+    if len(past) < len(body.layers) or shapes != {shape}:
         raise ValueError(
-            f"the cache must have {len(weights.layers)} layers of shape {shape}, got {len(past)} "
+            f"the cache must have {len(body.layers)} layers of shape {shape}, got {len(past)} "
             f"of {' and '.join(map(str, shapes))}"
         )
-    return [(keys.to(weights.embedding), values.to(weights.embedding)) for keys, values in past]
+    return [
+        (keys.to(body.norm.weight.device), values.to(body.norm.weight.device))
+        for keys, values in past
+    ]

@@ -5,14 +5,17 @@ that its forward reads. Anything else is refused by name. This runs on every cal
 was altered since the last one is missed.
 """
 
+import contextlib
 import copy
-from typing import Any, Callable
+from collections.abc import Iterator
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor, nn
 
-from .._engine.weights import Layer, Linear, Norm, Rope, Weights
+from .._engine.weights import Body, Layer, Linear, Norm, Rope, Weights
 from . import architectures
+from .adapters import is_lora, read_lora
 from .inspector import Inspector, State, uncompiled
 from .modules import EMBEDDING, LINEAR, SILU
 from .refusal import refuse
@@ -31,23 +34,34 @@ def check_transformers() -> None:
 
 
 def read_weights(model: Any) -> Weights:
-    """Raises NotImplementedError, with the cause, unless the step gives this model's logits."""
-    model = uncompiled(model)
-    architecture = architectures.architecture_of(model)
-    if getattr(model.config, "quantization_config", None):
-        refuse("quantised weights")
-    inspector = Inspector(model)
-    architectures.check_functions(architecture, inspector)
+    """Raises a Refusal unless the step gives this model's logits."""
+    reader = _Reader(model, "ForCausalLM", keeps_graph=False)
     architectures.check_loop_methods(model)
+    with _registered():
+        return reader.model(model)
+
+
+def read_body(body: Any) -> Body:
+    """For the body's own forward, which has been reached, and which calls the embedding itself."""
+    with _registered():
+        return _Reader(body, "Model", torch.is_grad_enabled()).body(body)
+
+
+@contextlib.contextmanager
+def _registered() -> Iterator[None]:
     try:
-        return _Reader(architecture, inspector).model(model)
+        yield
     except KeyError as missing:
         refuse(f"a module whose {missing} was deleted, or is not registered with it")
 
 
 class _Reader:
-    def __init__(self, architecture: architectures.Architecture, inspector: Inspector) -> None:
-        self._kinds, self._inspector = architecture, inspector
+    def __init__(self, model: Any, suffix: str, keeps_graph: bool) -> None:
+        self._kinds, self._keeps_graph = architectures.architecture_of(model, suffix), keeps_graph
+        if getattr(model.config, "quantization_config", None):
+            refuse("quantised weights")
+        self._inspector = inspector = Inspector(model, keeps_graph)
+        architectures.check_functions(self._kinds, inspector)
         self._open, self._weight, self._name = inspector.open, inspector.weight, inspector.name
         self._config: Any = None  # the body's
         self._checked_config: Any = None  # the last whose attention function was checked
@@ -55,14 +69,19 @@ class _Reader:
 
     def model(self, module: nn.Module) -> Weights:
         parts = self._open(module, self._kinds.model)["_modules"]
-        body = self._open(parts["model"], self._kinds.body)
-        self._config, children = body["config"], body["_modules"]
+        embedding = self._open(parts["model"], self._kinds.body)["_modules"]["embed_tokens"]
+        body, head = self.body(uncompiled(parts["model"])), self._linear(parts["lm_head"])
+        if head.adapters:
+            refuse("an adapter on lm_head")
+        return Weights(self._embedding(embedding), body, head)
+
+    def body(self, module: nn.Module) -> Body:
+        self._inspector.check_class(module, self._kinds.body)
+        self._config, children = module.config, vars(module)["_modules"]
         self._check_mask()
-        embedding = self._embedding(children["embed_tokens"])
-        layers = self._layers(children["layers"])
-        norm, head = self._norm(children["norm"]), self._linear(parts["lm_head"])
+        layers, norm = self._layers(children["layers"]), self._norm(children["norm"])
         rope = self._rope(children["rotary_emb"])
-        return Weights(embedding, layers, norm, head, rope, *self._heads)
+        return Body(layers, norm, rope, *self._heads, self._inspector.compute_dtype)
 
     def _check_mask(self) -> None:
         config = self._config
@@ -93,17 +112,21 @@ class _Reader:
 
     def _layer(self, module: nn.Module, index: int) -> Layer:
         state = self._open(module, self._kinds.layer)
-        if state["training"] and state.get("gradient_checkpointing"):
-            refuse("training mode with gradient checkpointing (call model.eval())")
+        checkpoints = (
+            self._keeps_graph and state["training"] and state.get("gradient_checkpointing")
+        )
         children = state["_modules"]
         return Layer(
             self._norm(children["input_layernorm"]),
             *self._attention(children["self_attn"], index),
             self._norm(children["post_attention_layernorm"]),
             *self._mlp(children["mlp"]),
+            state["_gradient_checkpointing_func"] if checkpoints else None,
         )
 
-    def _attention(self, module: nn.Module, index: int) -> tuple[Any, ...]:
+    def _attention(
+        self, module: nn.Module, index: int
+    ) -> tuple[Linear, Linear, Linear, Optional[Norm], Optional[Norm], float, Linear]:
         """A Layer's fields from `q` to `o`."""
         state = self._open(module, self._kinds.attention)
         self._check_attention_settings(state, index)
@@ -148,22 +171,22 @@ class _Reader:
         elif self._heads != (heads, kv_heads, head_dim):
             refuse(f"layers that differ in their heads: {self._name(state)}")
 
-    def _mlp(self, module: nn.Module) -> tuple[Tensor, Tensor, Linear]:
+    def _mlp(self, module: nn.Module) -> tuple[Linear, Linear, Linear]:
         children = self._open(module, self._kinds.mlp)["_modules"]
         self._open(children["act_fn"], SILU)
         gate, up = self._unbiased(children["gate_proj"]), self._unbiased(children["up_proj"])
         return gate, up, self._linear(children["down_proj"])
 
     def _linear(self, module: nn.Module) -> Linear:
+        module, adapters = read_lora(module, self._inspector) if is_lora(module) else (module, ())
         state = self._open(module, LINEAR)
-        has_bias = state["_parameters"]["bias"] is not None
-        return Linear(self._weight(state), self._weight(state, "bias") if has_bias else None)
+        bias = None if state["_parameters"]["bias"] is None else self._weight(state, "bias")
+        return Linear(self._weight(state), bias, adapters)
 
-    def _unbiased(self, module: nn.Module) -> Tensor:
-        state = self._open(module, LINEAR)
-        if state["_parameters"]["bias"] is not None:
-            refuse(f"a bias on {self._name(state)}")
-        return self._weight(state)
+    def _unbiased(self, module: nn.Module) -> Linear:
+        if (linear := self._linear(module)).bias is not None:
+            refuse(f"a bias on {self._name(vars(module))}")
+        return linear
 
     def _norm(self, module: nn.Module) -> Norm:
         state = self._open(module, self._kinds.norm)

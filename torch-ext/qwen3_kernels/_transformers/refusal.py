@@ -1,7 +1,16 @@
-"""The error for what generate cannot do exactly as transformers does."""
+"""The error for what our engine cannot do exactly as transformers does."""
 
 from typing import NoReturn
 
 
-def refuse(what: str) -> NoReturn:
-    raise NotImplementedError(f"generate does not support {what}; use model.generate for this")
+class Refusal(NotImplementedError):
+    @property
+    def cause(self) -> str:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        return f"generate does not support {self.cause}; use model.generate for this"
+
+
+def refuse(cause: str) -> NoReturn:
+    raise Refusal(cause)

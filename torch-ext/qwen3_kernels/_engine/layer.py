@@ -1,0 +1,109 @@
+"""A layer of the model, on packed tokens. It serves a prefill, decoding and training alike."""
+
+from typing import Callable, Optional
+
+import torch
+from torch import Tensor
+
+from .._functional.gemm import gemm_into, qkv_into, swiglu_into
+from .._functional.library import ops
+from .blocks import Block, Product
+from .weights import Norm
+
+_rmsnorm, _combine = ops.rmsnorm.default._op, ops.combine.default._op
+
+_WEIGHTS_IN_A_LAUNCH = 3
+
+
+class Kernels:
+    """A layer's operations, for use inside `below_autograd`. Each takes its result's name first."""
+
+    def __init__(self, like: Tensor, tokens: int, keeps_buffers: bool) -> None:
+        """With `keeps_buffers`, a result overwrites the last of its name, and is kept alive."""
+        self._like, self._tokens, self._keeps_buffers = like.new_empty(0), tokens, keeps_buffers
+        self._buffers: dict[tuple[object, ...], Tensor] = {}
+
+    def buffer(self, name: str, *sizes: int, dtype: Optional[torch.dtype] = None) -> Tensor:
+        if (buffer := self._buffers.get((name, sizes))) is None:
+            buffer = self._like.new_empty(self._tokens, *sizes, dtype=dtype)
+            if self._keeps_buffers:
+                self._buffers[name, sizes] = buffer
+        return buffer
+
+    def norm(self, name: str, x: Tensor, norm: Norm) -> Tensor:
+        _rmsnorm(out := self.buffer(name, x.shape[1]), x, *norm)
+        return out
+
+    def product(
+        self,
+        name: str,
+        x: Tensor,
+        weights: tuple[Tensor, ...],
+        bias: Optional[Tensor],
+        residual: Optional[Tensor] = None,
+    ) -> Tensor:
+        """With each weight, side by side. A residual needs a single weight."""
+        out = self.buffer(name, sum(weight.shape[0] for weight in weights))
+        _multiply(out, x, weights, bias, residual)
+        return out
+
+    def swiglu(self, name: str, x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+        swiglu_into(out := self.buffer(name, gate.shape[0]), x, gate, up)
+        return out
+
+    def combine(self, name: str, first: Tensor, second: Tensor, gates: bool) -> Tensor:
+        """`silu(first) * second`, or else their sum."""
+        _combine(out := self.buffer(name, first.shape[1]), first, second, gates)
+        return out
+
+
+def _multiply(
+    out: Tensor,
+    x: Tensor,
+    weights: tuple[Tensor, ...],
+    bias: Optional[Tensor],
+    residual: Optional[Tensor],
+) -> None:
+    if len(weights) == 1:
+        gemm_into(out, x, weights[0], bias, residual)
+    elif len(weights) <= _WEIGHTS_IN_A_LAUNCH:
+        qkv_into(
+            out, x, weights[0], weights[1], weights[2] if weights[2:] else weights[0][:0], bias
+        )
+    else:
+        cut = -len(weights[-1])
+        _multiply(out[:, :cut], x, weights[:-1], None if bias is None else bias[:cut], None)
+        _multiply(out[:, cut:], x, weights[-1:], None if bias is None else bias[cut:], None)
+
+
+def run_layer(
+    kernels: Kernels, block: Block, hidden: Tensor, attend: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`attend` takes q, k and v side by side."""
+    normed = kernels.norm("normed", hidden, block.attention_norm)
+    attended = attend(_project(kernels, "qkv", normed, block.qkv))
+    between = _add_projection(kernels, "between", hidden, attended, block.o)
+    normed = kernels.norm("normed", between, block.mlp_norm)
+    if block.gate_up.up is None:
+        gated = kernels.swiglu("gated", normed, *block.gate_up.weights)
+    else:
+        gate, up = _project(kernels, "gate_up", normed, block.gate_up).chunk(2, 1)
+        gated = kernels.combine("gated", gate, up, gates=True)
+    return _add_projection(kernels, "hidden", between, gated, block.down)
+
+
+def _project(kernels: Kernels, name: str, x: Tensor, product: Product) -> Tensor:
+    weights, bias, up = product
+    if up is None:
+        return kernels.product(name, x, weights, bias)
+    plain, reduced = kernels.product("unadapted", x, weights, bias).split_with_sizes(up.shape, 1)
+    return kernels.product(name, reduced, (up,), None, plain)
+
+
+def _add_projection(
+    kernels: Kernels, name: str, residual: Tensor, x: Tensor, product: Product
+) -> Tensor:
+    if product.up is None:
+        return kernels.product(name, x, product.weights, product.bias, residual)
+    # The residual comes last. Rounded to its size, a small adapter's share would vanish.
+    return kernels.combine(name, residual, _project(kernels, "update", x, product), gates=False)
