@@ -139,8 +139,8 @@ def in_training(alteration):
 
 
 def under_autocast(model, patch):
-    other = torch.float16 if model.dtype == torch.bfloat16 else torch.bfloat16
-    model.forward = torch.autocast(model.device.type, other)(model.forward)
+    model.half()
+    model.forward = torch.autocast(model.device.type, torch.bfloat16)(model.forward)
 
 
 class Quantised(torch.Tensor):
@@ -198,7 +198,6 @@ REFUSED = {
     "partial rotation": at("model.rotary_emb", lambda m: setattr(m, "inv_freq", m.inv_freq[:8])),
     "reordered without renumbering": layers_reordered,
     "training mode with dropout": in_training(setting(ATTENTION, "attention_dropout", 0.5)),
-    "training mode with gradient checkpointing": in_training(checkpointing),
     "autocast": under_autocast,
     "several dtypes: lm_head.weight": converted("lm_head", torch.float16),
     "weights in torch.float64": converted("", torch.float64),
@@ -270,6 +269,7 @@ HARMLESS = {
     "our layers": lambda model, patch: swap(model),
     "a copy with our layers": lambda model, patch: copy.deepcopy(swap(model)),
     "gradient checkpointing, then eval": checkpointing,
+    "gradient checkpointing in training mode": in_training(checkpointing),
     "training mode without dropout": lambda model, patch: model.train(),
     "idle hooks of transformers": with_hidden_states_once,
     "a hook that was removed": at(MLP, with_a_hook_removed),

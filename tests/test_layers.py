@@ -1,8 +1,5 @@
 import functools
 import inspect
-import os
-import subprocess
-import sys
 
 import accelerate
 import kernels
@@ -10,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from .helpers import assert_same_bits
+from .helpers import assert_same_bits, run_on_two_ranks
 from .models import prompts, small_qwen3
-from .package import BACKEND, REPO_ID, ROOT, qk
+from .package import BACKEND, REPO_ID, qk
 from .swapping import on_every_module, run_counting_our_ops, swap
 
 # Of two layers: four norms, four attention projections and the MLP in each, then a norm and a head.
@@ -150,20 +147,7 @@ def test_generate_on_a_swapped_model(device):
 
 def test_tensor_parallelism(tmp_path):
     small_qwen3("cpu", attention_bias=True).save_pretrained(tmp_path)
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [*torchrun, "-m", "tests.tensor_parallel", tmp_path]
-    result = subprocess.run(
-        command, cwd=ROOT, env=on_cpu, capture_output=True, text=True, timeout=300
-    )
-    assert result.stdout.count("rank passed") == 2, result.stderr
+    run_on_two_ranks("tests.tensor_parallel", tmp_path)
 
 
 @pytest.mark.download

@@ -57,12 +57,13 @@ class _Loop:
         self._model, self._cache, self._rules = model, cache, rules
         self._frequencies = model.body.rope.frequencies.clone(memory_format=torch.contiguous_format)
         self._follow_length(prefill.highest_position)
+        # It may wait for the GPU, so it comes before the prefill.
+        self._chooser = Chooser(rules, len(model.head.weights[0]))
         with below_autograd():
             self._logits = prefill.run(cache, self._frequencies, chunk_tokens)
         positions = prefill.last_positions.tolist()
         self._highest_position = max(positions)
         self._batch = Batch(cache, prefill.lengths, positions, rules.seeds, rules.most_tokens)
-        self._chooser = Chooser(rules, self._logits.shape[1])
         self._step: Optional[Step] = None
         self._recording: Optional[Recording] = None
 

@@ -116,7 +116,8 @@ def _read_processors(processors: list[Any], width: int, extras: Extras) -> list[
         elif name == "MinLengthLogitsProcessor":
             adjustments.append(Ban(processor.eos_token_id, processor.min_length - width))
         elif name == "MinNewTokensLengthLogitsProcessor":
-            adjustments.append(Ban(processor.eos_token_id, processor.min_new_tokens))
+            if not (adjustments and isinstance(adjustments[-1], Ban)):  # min_length says the same
+                adjustments.append(Ban(processor.eos_token_id, processor.min_new_tokens))
         else:
             adjustments.append(processor)
             place = len(adjustments) if name in _BEFORE_PENALTIES else place
