@@ -15,6 +15,8 @@ constexpr int kBlockVectors = 6144;
 constexpr int kMaxBlockTokens = 192;
 // From this many passes of tokens, it is quicker to widen a chunk once than in each pass.
 constexpr int kPassesToWiden = 8;
+// A lone pass reads each weight once, so it fetches only far enough ahead to hide memory's latency.
+constexpr int kStreamAheadBytes = 512;
 
 // One token's products with a panel.
 struct alignas(sizeof(Floats)) Sums {
@@ -41,15 +43,15 @@ Panel find_panel(const GemmArgs& args, int index) {
   return {weight, index * kPanelTiles, count_panels(*weight) * kPanelTiles, column};
 }
 
-// Some steps of a tile's rows. While they are multiplied, the next such chunk is fetched.
+// Some steps of a tile's rows. While they are multiplied, what is read next is fetched.
 struct Chunk {
   const void* rows[kStrips];
   const char* next[kStrips];
   int steps;
 };
 
-// Adds to `sums` the products of kTokens packed tokens with a chunk. It asks for the next chunk's
-// bytes from `ahead` on, and `pace` bytes further at each step.
+// Adds to `sums` the products of kTokens packed tokens with a chunk. It fetches from `ahead` bytes
+// into `chunk.next`, and `pace` bytes further at each step.
 template <class Format, int kTokens>
 QK_CALL void multiply_tile(const Floats* tokens, const Chunk& chunk, int64_t ahead, int64_t pace,
                            Quad* sums) {
@@ -170,10 +172,12 @@ class Product {
       for (int step = 0; step < steps; step += chunk_steps) {
         const int length = std::min(chunk_steps * kStep, args.k - step * kStep);
         for (int tile = first; tile < first + group; ++tile) {
-          const int64_t to_next = tile + 1 < first + group ? weight.stride
-                                  : step + chunk_steps < steps
-                                      ? length - (group - 1) * weight.stride
-                                      : weight.stride - step * kStep;
+          const int64_t to_next = [&]() -> int64_t {
+            if (tokens <= kTileTokens) return kStreamAheadBytes / sizeof(T);
+            if (tile + 1 < first + group) return weight.stride;
+            if (step + chunk_steps < steps) return length - (group - 1) * weight.stride;
+            return weight.stride - step * kStep;
+          }();
           Chunk chunk{{}, {}, ceil_div(length, kStep)};
           for (int r = 0; r < kStrips; ++r) {
             // Rows past the weight's end repeat its last, and their sums are never stored.
