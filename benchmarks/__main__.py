@@ -10,16 +10,17 @@ import torch
 from . import report
 from .timer import Point
 
+CPU_SUITES = ("host", "cpu")
 SUITES = (
     "rmsnorm",
     "gemm",
     "sampling",
-    "host",
     "generate",
     "attention",
     "first_token",
     "rollouts",
     "training",
+    *CPU_SUITES,
 )
 LIBRARIES = ("transformers", "flashinfer-python", "liger-kernel")
 
@@ -29,16 +30,16 @@ def main() -> None:
         prog="./run benchmark", description="Times us beside the peers."
     )
     parser.add_argument(
-        "--only", nargs="+", choices=SUITES, help="default: all, or with no GPU, host"
+        "--only", nargs="+", choices=SUITES, help="default: all, or with no GPU, host and cpu"
     )
     parser.add_argument(
         "--out", type=Path, default=Path("results"), help="folder for tables, JSON and plots"
     )
     options = parser.parse_args()
     has_gpu = torch.cuda.is_available()
-    suites = options.only or (SUITES if has_gpu else ["host"])
-    if not has_gpu and set(suites) != {"host"}:
-        parser.error("no GPU is present, and only the host suite runs without one")
+    suites = options.only or (SUITES if has_gpu else CPU_SUITES)
+    if not has_gpu and not set(suites) <= set(CPU_SUITES):
+        parser.error("no GPU is present, and only the host and cpu suites run without one")
 
     machine = {
         "GPU": torch.cuda.get_device_name() if has_gpu else "none",

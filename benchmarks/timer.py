@@ -1,4 +1,4 @@
-"""The timers. Contenders take turns, and each keeps the median of its rounds."""
+"""The timers. Contenders take turns, and each keeps the median of its rounds unless noted."""
 
 import statistics
 import time
@@ -67,6 +67,23 @@ def time_on_gpu(contenders: Contenders, sets: int, least_calls: int = 32) -> dic
         return measure
 
     return _medians({name: capture(contender) for name, contender in contenders.items()})
+
+
+def time_on_cpu(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """The least of at least three rounds, since other programs on the cores only ever add time.
+
+    One thread is timed by its CPU time, which leaves out the turns that they get.
+    """
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    rounds, enough = 0, clock() + 0.2
+    while rounds < 3 or clock() < enough:
+        rounds += 1
+        for name, call in calls.items():
+            start = clock()
+            call()
+            times[name].append(clock() - start)
+    return {name: min(seconds) * 1e6 for name, seconds in times.items()}
 
 
 def time_on_host(contenders: Contenders, calls: int) -> dict[str, float]:
