@@ -11,35 +11,36 @@ namespace qk::sm90 {
 
 // benchmarks/tuning/fit.py writes these values. A row is one chunk of K.
 struct Costs {
-  double wgmma_column = 0.538;  // in the tensor cores
-  double idle_boost = 0.177;    // of their clock, per share of idle multiprocessors
-  double tall_read = 12.7;      // from shared memory, for one wgmma
-  double column_read = 0.192;
-  double row_write = 0.372;  // that a copy keeps wgmma from shared memory
-  double chunk = 34.7;
-  double few_stages = 0.196;  // share of time added if no more than three fit
-  double drift = 0.000297;    // and for each chunk, if clusters that need the same weights can part
+  double wgmma_column = 0.574;  // in the tensor cores
+  double idle_boost = 0.225;    // of their clock, per share of idle multiprocessors
+  double tall_read = 14.8;      // from shared memory, for one wgmma
+  double column_read = 0.186;
+  double row_write = 0.276;  // for which a copy keeps wgmma from shared memory
+  double chunk = 22.5;
+  double few_stages = 0.201;  // share of time added if no more than three fit
+  double drift = 6.77e-05;    // and for each chunk, if clusters read the same weights apart
 
-  double token_row = 0.943;  // to reach a block
-  double weight_row = 0.642;
-  double l2_row = 0.0168;         // to leave L2, which all blocks share
-  double multicast = 1.53;        // beside a plain copy
-  double unmerged = 0.625;        // share of the requests for tokens that L2 does not merge
-  double unmerged_tile = 0.0278;  // and more of them, for each tile of tokens
+  double token_row = 1.35;  // to reach a block
+  double weight_row = 1.06;
+  double l2_row = 0.0212;           // to leave L2, which all blocks share
+  double multicast = 1.2;           // beside a plain copy
+  double unmerged = 0.498;          // share of the requests for tokens that L2 does not merge
+  double unmerged_tile = 0.0344;    // more of them, for each tile of tokens
+  double unmerged_weights = 0.704;  // share of those for weights, in a grid without clusters
 
-  double idle = 0.431;    // slows memory, per share of idle multiprocessors
-  double reread = 0.164;  // and if several clusters read the same weights
-  double tail = 0.0554;   // and per share of a wave that is empty at the end
+  double idle = 0.4;      // slows memory, per share of idle multiprocessors
+  double reread = 0.195;  // and if several clusters read the same weights
+  double tail = 0.0645;   // and per share of the waves that is empty
 
-  double tile = 188;  // to start and to store
-  double column = 3.16;
-  double gated_column = 17.8;
-  double fp32_column = 0.76;
+  double tile = 345;    // to start and to store
+  double column = 5.9;  // more, for each of a warpgroup's columns
+  double gated_column = 17.2;
+  double fp32_column = 3.92;  // if flipped
 
-  double start = 3410;
-  double cluster = 386;
-  double late_block = 889;  // if a block must wait for the kernel before to leave
-  double late_memory = 1980;
+  double start = 3340;
+  double cluster = 295;
+  double late_block = 722;  // if a block must wait for the kernel before to leave
+  double late_memory = 1810;
 };
 
 // The 8-norm: limits that are close do not overlap perfectly.
@@ -104,8 +105,10 @@ class CostModel {
     };
     const int token_tiles = plan_.tokens.count * plan_.tokens.cluster;
     const double unmerged = std::min(1.0, costs_.unmerged + costs_.unmerged_tile * token_tiles);
+    const bool weights_merge = plan_.cluster == 1 && token_tiles > 1;
     const double rows =
-        weights_ * sent(plan_.tokens.cluster, 1) + tokens_ * sent(plan_.weights.cluster, unmerged);
+        weights_ * sent(plan_.tokens.cluster, weights_merge ? costs_.unmerged_weights : 1) +
+        tokens_ * sent(plan_.weights.cluster, unmerged);
     // Groups of multiprocessors share a path to L2, and only a small grid is dealt out evenly.
     const double readers = 2 * plan_.blocks() <= room() ? tiles_ : waves_ * gpu_.multiprocessors;
     return readers * rows * costs_.l2_row;
@@ -121,8 +124,8 @@ class CostModel {
 
   // Of a tile.
   double ends() const {
-    const double column =
-        costs_.column + args_.gated * costs_.gated_column + args_.fp32_out * costs_.fp32_column;
+    const double column = costs_.column + args_.gated * costs_.gated_column +
+                          (args_.fp32_out && is_flipped(plan_.form)) * costs_.fp32_column;
     return costs_.tile + column * plan_.width * plan_.warpgroups;
   }
 
