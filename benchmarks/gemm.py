@@ -4,6 +4,7 @@ import multiprocessing
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 from unittest import mock
 
 import torch
@@ -48,7 +49,7 @@ def _ours(shape: Shape, a: torch.Tensor, weights: list[torch.Tensor]) -> Callabl
     function = {"plain": qk.gemm, "add": qk.gemm_add, "qkv": qk.gemm_qkv, "swiglu": qk.gemm_swiglu}
     addends = [] if residual is None else [residual]
 
-    def call(i: int) -> torch.Tensor:
+    def call(i: int) -> Any:
         return function[form](a, *parts[i], *addends)
 
     some = torch.linspace(0, len(a) - 1, min(len(a), 64)).long()
