@@ -137,6 +137,7 @@ NO_DERIVATIVE = (
     "jvp",
     "setup_context",
     "Batching rule",
+    "vmap support",
     "unctionaliz",
 )
 

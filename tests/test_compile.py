@@ -175,6 +175,18 @@ def test_floats_vary_within_one_graph(device):
         compiled(*arguments, 0.7, 1.5, 0.1)
 
 
+def test_a_cuda_graph_does_not_freeze_a_float(cuda):
+    def step(x, weight, seeds, temperature):
+        logits = qk.rmsnorm(x, weight, 1e-6)
+        return qk.sample(logits, temperature=temperature, seeds=seeds, return_logprob=True)
+
+    compiled = torch.compile(step, mode="reduce-overhead", fullgraph=True, dynamic=True)
+    x, weight, _, seeds = inputs(cuda)
+    for i in range(5):
+        arguments = x, weight, seeds, 0.3 + i / 7
+        assert_all_same_bits(compiled(*arguments), step(*arguments))
+
+
 def test_gradients_with_repeated_arguments_and_torchs_generator(device):
     leaves = [t.float().requires_grad_() for t in inputs(device)[:3]]
 
