@@ -10,9 +10,11 @@
       path = ./.;
       # What the tests import besides torch and pytest, for `nix run .#ci-test`.
       pythonCheckInputs = pkgs: [
+        pkgs.accelerate
         pkgs.hypothesis
         pkgs.kernels
         pkgs.numpy
+        pkgs.safetensors
         pkgs.scipy
         pkgs.tokenizers
         pkgs.tomlkit

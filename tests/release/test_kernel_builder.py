@@ -106,9 +106,10 @@ def test_ci_test(source, variant, nix_packages):
 
 
 def test_the_operations(variant):
-    """Those of Python code are left out, as no compiler changes it."""
-    python_code = "chat", "compile", "autograd", "generate", "layers", "patch", "statistics"
-    run_tests_against(variant, "-k", " and ".join(f"not {word}" for word in python_code))
+    """The other tests are mostly of Python code, which no compiler changes."""
+    operations = "attention", "gemm", "gemm_cpu", "rmsnorm", "sampling"
+    files = [f"test_{name}.py" for name in (*operations, "same_bits", "loading")]
+    run_tests_against(variant, "-k", " or ".join(files))
 
 
 def test_it_becomes_a_wheel(variant, tmp_path):
