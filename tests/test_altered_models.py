@@ -284,12 +284,11 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.03, torch.bfloat16: 0.2}
 
 
 def assert_gives_transformers_text(model, inputs):
-    """In 16 bits two texts may part at a near tie, so transformers is made to follow ours."""
+    """Leaves the model in fp32, where transformers adds no rounding of its own. Two texts may part
+    at a near tie, so it is made to follow ours."""
     ours = qk.generate(model, **inputs, max_new_tokens=5, **DETAILED)
-    theirs, tolerance = (
-        forced_logits(model, ours.sequences, inputs).float(),
-        TOLERANCES[model.dtype],
-    )
+    tolerance = TOLERANCES[model.dtype]
+    theirs = forced_logits(model.float(), ours.sequences, inputs)
     torch.testing.assert_close(torch.stack(ours.logits, 1), theirs, atol=tolerance, rtol=0)
     chosen = theirs.gather(2, ours.sequences[:, -5:, None])
     assert (theirs - chosen).max() <= tolerance

@@ -18,7 +18,7 @@ ops: Any = getattr(torch.ops, _NAMESPACE)
 
 # One build can reach a process twice, from pip and from the Hub. Registering its operations again
 # would abort the process, so the second copy uses the first one's.
-IS_FIRST_COPY = not hasattr(ops, "rmsnorm")
+IS_FIRST_COPY: bool = not hasattr(ops, "rmsnorm")
 if IS_FIRST_COPY:
     from .. import _ops  # type: ignore[attr-defined]  # noqa: F401
 

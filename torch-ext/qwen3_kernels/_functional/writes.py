@@ -98,7 +98,7 @@ def _as_view(tensor: Any) -> Optional[_View]:
         return None
     # After a write, the strides and offsets of these two no longer agree. Their values' do.
     part, whole = tensor.from_functional(), base.from_functional()
-    if not torch._C._is_alias_of(part, whole):
+    if not torch._C._is_alias_of(part, whole):  # type: ignore[attr-defined]
         return None
     # Offsets at run time differ from those seen here, so none may enter the graph.
     with disable_proxy_modes_tracing():
