@@ -37,8 +37,11 @@ def build_variant(name: str, archs: str) -> None:
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_CXX_COMPILER": compiler,
         "CMAKE_CUDA_HOST_COMPILER": compiler,
-        # nvcc would hash each source's absolute path into the names in its anonymous namespaces.
-        "CMAKE_CUDA_FLAGS": "-Xcudafe=--orig_src_path_name=qk -Xcicc=--orig_src_path_name=qk",
+        # nvcc would put each source's absolute path into the names in its anonymous namespaces, and
+        # the time too if the source exports only templates.
+        "CMAKE_CUDA_FLAGS": (
+            "-Xcudafe=--orig_src_path_name=qk -Xcicc=--orig_src_path_name=qk -frandom-seed=qk"
+        ),
         # conda-forge's own specs would write the compiler's folder into the library as its RPATH.
         "CMAKE_MODULE_LINKER_FLAGS": "-specs=builtin.specs -static-libstdc++ -static-libgcc",
         "Python_EXECUTABLE": sys.executable,
