@@ -58,11 +58,14 @@ def attention():
         ((2, 2), 64, torch.bfloat16),
         ((2, 1), 10, torch.float32),
     ]:
-        for sizes in ([(1, 1030), (1, 7)], [(1, 1600)] * 70, [(70, 1100), (0, 3), (9, 9)]):
+        for sizes in ([(1, 1030), (1, 7)], [(70, 600), (0, 3), (9, 9)]):
             batch = Ragged(sizes, heads, head_dim, dtype, device="cuda")
             batch.attend()
             batch.table[0, 1] = -1
             batch.attend()
+    # A block takes several pieces, and then shares its multiprocessor.
+    for rows, dtype in [(16, torch.float16), (18, torch.bfloat16), (18, torch.float16)]:
+        Ragged([(1, 1600)] + [(1, 9)] * (rows - 1), (8, 8), 128, dtype, 256, device="cuda").attend()
 
 
 def generate():
