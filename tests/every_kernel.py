@@ -63,6 +63,7 @@ def attention():
             batch.attend()
             batch.table[0, 1] = -1
             batch.attend()
+    Ragged([(3, 3)] * 9 + [(9, 9)], (16, 16), 64, device="cuda").attend()  # more work than blocks
     # A block takes several pieces, and then shares its multiprocessor.
     for rows, dtype in [(16, torch.float16), (18, torch.bfloat16), (18, torch.float16)]:
         Ragged([(1, 1600)] + [(1, 9)] * (rows - 1), (8, 8), 128, dtype, 256, device="cuda").attend()

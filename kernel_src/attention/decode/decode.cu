@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads + kIsAlone * kMaxHeadDim,
   ptx::allow_next_kernel();
   if (threadIdx.x < params.stages) {
     storage.barriers[threadIdx.x].full.init(kLoadingWarps * kWarpSize);
-    storage.barriers[threadIdx.x].empty.init(kAttendingWarps);
+    storage.barriers[threadIdx.x].empty.init(kAttendingWarps * kWarpSize);
   }
   Stages<T> stages(shared + kFixedBytes, storage.barriers, params.stages);
   const int first_index = int(blockIdx.x) / params.head_blocks;

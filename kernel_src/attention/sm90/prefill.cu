@@ -56,7 +56,7 @@ struct Ring {
   static QK_DEVICE int round_of(unsigned n) { return n / kStages; }
   QK_DEVICE void await_full(unsigned n) { full[stage_of(n)].wait(round_of(n)); }
   QK_DEVICE void await_empty(unsigned n) { empty[stage_of(n)].wait(round_of(n) - 1); }
-  QK_DEVICE void release(unsigned n) { empty[stage_of(n)].arrive(); }
+  QK_DEVICE void release(unsigned n) { empty[stage_of(n)].arrive_as_warp(); }
 };
 
 template <class T, int kDim>
@@ -74,8 +74,8 @@ struct Storage {
 
   QK_DEVICE void set_up() {
     key_ring.init(), value_ring.init();
-    work_is_claimed.init(1), queries_are_here.init(kQueryWarps);
-    work_is_taken.init(kConsumerWarps + 1), last_values_are_here.init(1);
+    work_is_claimed.init(kWarpSize), queries_are_here.init(kQueryWarps * kWarpSize);
+    work_is_taken.init(kThreads - kWarpSize), last_values_are_here.init(1);
     ptx::publish_barrier_init();
   }
 
@@ -168,7 +168,7 @@ QK_DEVICE void load_values(const Params& params, Storage<T, kDim>& storage) {
       if (surplus == 0) continue;
       storage.last_values_are_here.wait(cleared++);
       clear_rows<kDim>(storage.values[stage], tokens, tokens + surplus);
-      ring.full[stage].arrive();
+      ring.full[stage].arrive_as_warp();
     }
   }
 }
@@ -176,8 +176,10 @@ QK_DEVICE void load_values(const Params& params, Storage<T, kDim>& storage) {
 template <class T, int kDim>
 QK_DEVICE void load_queries(const Params& params, Storage<T, kDim>& storage, int own) {
   for (unsigned round = 0;; ++round) {
+    storage.work_is_taken.wait(round - 1);
     storage.work_is_claimed.wait(round);
     const Work work = storage.work;
+    storage.work_is_taken.arrive();
 #pragma unroll 1
     for (int warp = own; warp < kConsumerWarps && work.tiles > 0; warp += kQueryWarps) {
       Queries<T, kDim>::copy(storage.queries_of(warp), params.tiling, work.queries, work.kv_head,

@@ -20,6 +20,9 @@ QK_DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// As __syncthreads, for warps that reach it in different places.
+QK_DEVICE void sync_from_anywhere() { asm volatile("barrier.sync 1;" ::: "memory"); }
+
 // As sync_warps, and tells whether all of their threads passed true.
 QK_DEVICE bool all_in_warps(bool value, int warps) {
   int all;

@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "common/launch.cuh"
+#include "common/ptx/barrier.cuh"
 #include "gemm/families.h"
 #include "gemm/sm80/block.cuh"
 
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(S::kWarps* kWarpSize, 1)
 #pragma unroll 1
     for (int column = 0; column < args.k; column += S::kDepth) {
       producer.wait_for_oldest_stage();
-      ptx::sync_warps(S::kWarps);
+      ptx::sync_from_anywhere();
       producer.copy();
     }
     return;
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(S::kWarps* kWarpSize, 1)
 #pragma unroll 1
   for (int column = 0; column < args.k; column += S::kDepth) {
     if constexpr (kAllCopy) producer.wait_for_oldest_stage();
-    ptx::sync_warps(S::kWarps);
+    kAllCopy ? __syncthreads() : ptx::sync_from_anywhere();
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       consumer.turn(slice);
