@@ -1,12 +1,7 @@
-"""Whole generate calls on random weights, beside transformers with a static cache and compile.
+"""Whole generate calls on random weights, beside the time to read those weights at each step."""
 
-Each case has a process of its own, so that its first call really is one. The processes compile
-side by side, and are timed one at a time. Together they need about 70 GB of GPU memory.
-"""
-
-import multiprocessing
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +11,10 @@ from tests.package import qk
 
 from .ceilings import read_bandwidth
 from .models import QWEN3, SAMPLING_DEFAULTS, VOCABULARY
-from .timer import OURS, Point, time_call, time_whole_calls
+from .timer import OURS, Point, time_call
 
-CASES = [("8B", 1, 128), ("0.6B", 1, 128), ("8B", 16, 128), ("8B", 1, 8192)]  # size, batch, prompt
+CASES = {"0.6B": [(1, 128), (16, 128)], "8B": [(1, 128), (16, 128), (1, 8192)]}  # batch and prompt
 NEW_TOKENS = 512
-PEER = "transformers, compiled"
 
 
 def random_model(size: str) -> Any:
@@ -43,46 +37,22 @@ def check(model: Any) -> None:
     assert (torch.cat(output.logits) - expected).norm() < 0.15 * expected.norm()
 
 
-def _time_case(size: str, batch: int, prompt: int, together: Any, alone: Any) -> Point:
-    model, ids = random_model(size), torch.randint(1, VOCABULARY, (batch, prompt), device="cuda")
-    options = {
-        "max_new_tokens": NEW_TOKENS,
-        "do_sample": True,
-        "eos_token_id": VOCABULARY,
-        "pad_token_id": 0,
-        **SAMPLING_DEFAULTS,
-    }
-    contenders = {
-        OURS: lambda: qk.generate(model, ids, **options),
-        PEER: lambda: model.generate(ids, cache_implementation="static", **options),
-    }
-    torch.cuda.synchronize()
-    together.wait()
-    with alone:
-        first = time_call(contenders[OURS])
-    together.wait()
-    check(model)
-    assert all(call().shape[1] == prompt + NEW_TOKENS for call in contenders.values())
-    together.wait()
-    with alone:
-        times = time_whole_calls(contenders, rounds=3)
-        bandwidth = read_bandwidth()
+def _time_case(size: str, model: Any, batch: int, prompt: int) -> Point:
+    ids = torch.randint(1, VOCABULARY, (batch, prompt), device="cuda")
+    endless = {"eos_token_id": VOCABULARY, "pad_token_id": 0}
+    call = partial(qk.generate, model, ids, do_sample=True, **endless, **SAMPLING_DEFAULTS)
+    assert call(max_new_tokens=4).shape == (batch, prompt + 4)
+    time = time_call(partial(call, max_new_tokens=NEW_TOKENS))
     read = sum(p.nbytes for p in [*model.model.layers.parameters(), model.lm_head.weight])
     notes = {
-        "tokens/s": batch * NEW_TOKENS / times[OURS] * 1e6,
-        "peer's tokens/s": batch * NEW_TOKENS / times[PEER] * 1e6,
-        "weights, of read bandwidth": read * NEW_TOKENS / times[OURS] / bandwidth,
-        "first call, s more": (first - times[OURS]) / 1e6,
+        "tokens/s": batch * NEW_TOKENS / time * 1e6,
+        "weights, of read bandwidth": read * NEW_TOKENS / time / read_bandwidth(),
     }
-    return Point("generate", {"model": size, "batch": batch, "prompt": prompt}, times, notes)
+    return Point("generate", {"model": size, "batch": batch, "prompt": prompt}, {OURS: time}, notes)
 
 
 def run() -> Iterator[Point]:
-    torch.cuda.empty_cache()
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(CASES), context) as pool:
-        together, alone = manager.Barrier(len(CASES)), manager.Lock()
-        futures = [pool.submit(_time_case, *case, together, alone) for case in CASES]
-        for future in futures:  # a case that fails must not leave the others waiting
-            future.add_done_callback(lambda done: together.abort() if done.exception() else None)
-        yield from (future.result() for future in futures)
+    for size, cases in CASES.items():
+        model = random_model(size)
+        check(model)
+        yield from (_time_case(size, model, *case) for case in cases)

@@ -1,4 +1,4 @@
-"""Results as Markdown tables, JSON and plots."""
+"""Results as Markdown tables, JSON and a plot."""
 
 import dataclasses
 import itertools
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .timer import OURS, Point
+from .timer import Point
 
 
 def _number(value: float) -> str:
@@ -49,24 +49,6 @@ def _plot_gemm(points: list[Point], card: str) -> Figure:
     return figure
 
 
-def _plot_generate(points: list[Point], card: str) -> Figure:
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
-    for axes, point in zip(figure.subplots(1, len(points), squeeze=False)[0], points, strict=True):
-        rates = [point.notes["peer's tokens/s"], point.notes["tokens/s"]]
-        bars = axes.bar(
-            ["transformers,\ncompiled", OURS.replace("-", "-\n")], rates, color=["gray", "C0"]
-        )
-        axes.bar_label(bars, fmt="{:,.0f}")
-        axes.set_title(
-            "Qwen3-{model}, batch {batch}\n{prompt:,} prompt tokens".format(**point.case),
-            size="medium",
-        )
-        axes.set_yticks([])
-        axes.margins(y=0.12)
-    figure.suptitle(f"generate on an {card}, tokens a second")
-    return figure
-
-
 def write(points: list[Point], machine: dict[str, str], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     record = {"machine": machine, "points": [dataclasses.asdict(point) for point in points]}
@@ -77,6 +59,5 @@ def write(points: list[Point], machine: dict[str, str], folder: Path) -> None:
     )
     sections = [heading, *(_table(title, group) for title, group in tables.items())]
     (folder / "results.md").write_text("\n\n".join(sections) + "\n")
-    for title, plot in [("GEMM", _plot_gemm), ("generate", _plot_generate)]:
-        if title in tables:
-            plot(tables[title], machine["GPU"]).savefig(folder / f"{title.lower()}.png", dpi=110)
+    if "GEMM" in tables:
+        _plot_gemm(tables["GEMM"], machine["GPU"]).savefig(folder / "gemm.png", dpi=110)
