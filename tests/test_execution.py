@@ -154,7 +154,6 @@ def test_compute_sanitizer(cuda, tool, part, monkeypatch):
         "compute-sanitizer",
         f"--tool={tool}",
         "--error-exitcode=1",
-        "--num-cuda-barriers=128",  # it cannot count those of code that the driver compiled
         "--kernel-name=kns=2qk",
     ]
     command = [*sanitizer, sys.executable, "-m", "tests.every_kernel", part]

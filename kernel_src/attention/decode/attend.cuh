@@ -154,8 +154,9 @@ class Attender {
       uint2 weights[kTileSteps];
 #pragma unroll
       for (int step = 0; step < kTileSteps; ++step) {
-        weights[step] = exchange_.weights[tile][step][lane_index()];
-        sums.softmax.add(exchange_.step_sums[tile][step][lane_index()]);
+        // Shared memory's bandwidth bounds a single span, so lanes without a head read nothing.
+        weights[step] = has_head_ ? exchange_.weights[tile][step][lane_index()] : uint2{};
+        sums.softmax.add(has_head_ ? exchange_.step_sums[tile][step][lane_index()] : 0);
       }
 #pragma unroll
       for (float& sum : sums.columns) sum = __fmul_rn(sum, shrink);

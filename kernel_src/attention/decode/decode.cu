@@ -38,9 +38,11 @@ __global__ void __launch_bounds__(kThreads + kIsAlone * kMaxHeadDim,
   extern __shared__ __align__(128) char shared[];
   auto& storage = *reinterpret_cast<Storage<T>*>(shared);
   ptx::allow_next_kernel();
-  if (threadIdx.x < params.stages) {
-    storage.barriers[threadIdx.x].full.init(kLoadingWarps * kWarpSize);
-    storage.barriers[threadIdx.x].empty.init(kAttendingWarps * kWarpSize);
+  if (threadIdx.x == 0) {
+#pragma unroll
+    for (auto& stage : storage.barriers) {
+      stage.full.init(kLoadingWarps * kWarpSize), stage.empty.init(kAttendingWarps * kWarpSize);
+    }
   }
   Stages<T> stages(shared + kFixedBytes, storage.barriers, params.stages);
   const int first_index = int(blockIdx.x) / params.head_blocks;
@@ -53,10 +55,10 @@ __global__ void __launch_bounds__(kThreads + kIsAlone * kMaxHeadDim,
   // The work is cut before the wait, and again if the kernel before has changed the lengths. A
   // block that is alone has nothing to hide that check behind, so it starts on its guess.
   bool is_guess = !params.args.has_settled_past;
-  const auto was_stale = [&] {
+  const auto was_stale = [&](const Band& band) {
     is_guess = false;
     __syncthreads();
-    return storage.band.is_stale;
+    return band.was_stale();
   };
 #pragma unroll 1
   for (int index = first_index;;) {
@@ -66,8 +68,8 @@ __global__ void __launch_bounds__(kThreads + kIsAlone * kMaxHeadDim,
     if (is_guess) {
       if (kIsAlone && loads && index < pieces) Loader<T>(params.args, piece, kv_head).prefetch();
       ptx::wait_for_previous_kernel();
-      is_current = loads || band.is_current();
-      if (!kIsAlone && was_stale()) continue;
+      if (!loads) band.check(), is_current = !band.was_stale();
+      if (!kIsAlone && was_stale(band)) continue;
     }
     if (blockIdx.x + index == 0) band.publish_splits();
     if (index < pieces) {
@@ -75,7 +77,7 @@ __global__ void __launch_bounds__(kThreads + kIsAlone * kMaxHeadDim,
             : Attender<T>(params, piece, stages, storage.exchange, kv_head, first_in_group)
                   .run(/*stores=*/is_current);
     }
-    if (kIsAlone && is_guess && was_stale()) continue;
+    if (kIsAlone && is_guess && was_stale(band)) continue;
     index += int(gridDim.x) / params.head_blocks;
     if (!kIsAlone || index >= pieces) return ptx::wait_for_previous_kernel();
   }

@@ -57,7 +57,7 @@ class Band {
   struct Storage {
     int warp_totals[kWarps];
     Piece piece;
-    bool is_stale;
+    bool has_changed[kAttendingWarps];  // in the rows of each warp
   };
 
   QK_DEVICE Band(const Params& params, Storage& storage) : params_(params), storage_(storage) {}
@@ -87,14 +87,18 @@ class Band {
     return pieces.all;
   }
 
-  // For the attending threads. Whether the lengths are still those that were cut. It is stored too.
-  QK_DEVICE bool is_current() const {
+  // For the attending warps: compares the lengths with those that were cut.
+  QK_DEVICE void check() const {
     const Sequence now = read_sequence(), &old = sequence_;
     const bool is_same = now.index == old.index && now.first_row == old.first_row &&
                          now.rows == old.rows && now.start == old.start && now.length == old.length;
-    const bool are_same = ptx::all_in_warps(is_same, kAttendingWarps);
-    if (threadIdx.x == 0) storage_.is_stale = !are_same;
-    return are_same;
+    const bool are_same = __all_sync(kAllLanes, is_same);
+    if (lane_index() == 0) storage_.has_changed[warp_index()] = !are_same;
+    ptx::sync_warps(kAttendingWarps);
+  }
+
+  QK_DEVICE bool was_stale() const {
+    return __any_sync(kAllLanes, storage_.has_changed[lane_index() % kAttendingWarps]);
   }
 
   QK_DEVICE void publish_splits() const {

@@ -23,18 +23,6 @@ QK_DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
 // As __syncthreads, for warps that reach it in different places.
 QK_DEVICE void sync_from_anywhere() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
-// As sync_warps, and tells whether all of their threads passed true.
-QK_DEVICE bool all_in_warps(bool value, int warps) {
-  int all;
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\nbar.red.and.pred p, 1, %2, p;\nselp.b32 %0, 1, 0, "
-      "p;\n}"
-      : "=r"(all)
-      : "r"(int(value)), "r"(warps * 32)
-      : "memory");
-  return all;
-}
-
 #if __CUDA_ARCH__ >= 900
 #define QK_POLL "try_wait"  // which sleeps
 #else
