@@ -14,12 +14,12 @@ def load(**options):
     return AutoModelForCausalLM.from_pretrained(sys.argv[1], **options)
 
 
-def check(model, ids, expected, products):
+def check(model, ids, expected):
     assert hasattr(model.model.layers[0].mlp.up_proj.weight, "device_mesh")
     with torch.no_grad():
         logits, ops = run_counting_our_ops(lambda: model(ids).logits)
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
-    assert (ops["rmsnorm_new"], ops["gemm"]) == (9, products), ops
+    assert (ops["rmsnorm_new"], ops["gemm"]) == (9, 0), ops
     logits = model(ids).logits
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
     return logits.square().mean()
@@ -31,7 +31,7 @@ if __name__ == "__main__":
     expected.square().mean().backward()
 
     model = swap(load(distributed_config=DistributedConfig(tp_plan="auto")))
-    check(model, ids, expected, products=0).backward()
+    check(model, ids, expected).backward()
     for (name, weight), reference in zip(
         model.named_parameters(), single.parameters(), strict=True
     ):
@@ -40,8 +40,7 @@ if __name__ == "__main__":
 
     model = load(distributed_config=DistributedConfig(tp_plan="auto"))
     swap(model, on_every_module)
-    loss = check(model, ids, expected, products=15)
-    with pytest.raises(NotImplementedError, match="Replaceable"):
-        loss.backward()
+    with pytest.raises(RuntimeError, match="Replaceable"):
+        model(ids)
     torch.distributed.destroy_process_group()
     print("rank passed")

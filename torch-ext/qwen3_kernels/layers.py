@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -70,7 +70,10 @@ class Linear(nn.Module):
         if is_plain(self.weight):
             return gemm(input, self.weight, self.bias)
         if hasattr(self.weight, "device_mesh") and not hasattr(input, "device_mesh"):
-            return _Sharded.apply(input, self.weight, self.bias)
+            raise RuntimeError(
+                "kernelize discarded this layer's tensor-parallel wrapper: give kernelize "
+                "layers.Replaceable(model) in place of the model"
+            )
         return nn.functional.linear(input, self.weight, self.bias)
 
 
@@ -97,38 +100,3 @@ def _is_product(linear: nn.Linear) -> bool:
     if type(linear) is not nn.Linear or not is_bare(linear, LINEAR):
         return False
     return linear.bias is None and is_plain(linear.weight)
-
-
-class _Sharded(torch.autograd.Function):
-    """A tensor-parallel linear layer that has lost its wrapper to kernelize.
-
-    Only the wrapper knew whether the output should stay sharded. A whole output is always right.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any) -> Tensor:
-        distributed, mesh = torch.distributed.tensor, weight.device_mesh
-        # Where the weight is split along K, so is x, and each rank has a part of every sum.
-        split = [p if p.is_shard(1) else distributed.Replicate() for p in weight.placements]
-        rows = distributed.DTensor.from_local(x.reshape(-1, x.shape[-1]), mesh)
-        part = gemm(
-            rows.redistribute(mesh, split).to_local(), weight.to_local(), out_dtype=torch.float32
-        )
-        held = [
-            distributed.Partial() if p.is_shard(1) else distributed.Shard(1) if p.is_shard(0) else p
-            for p in weight.placements
-        ]
-        shape = torch.Size((len(rows), len(weight)))
-        sums = distributed.DTensor.from_local(
-            part, mesh, held, shape=shape, stride=(shape[1], 1)
-        ).full_tensor()
-        if bias is not None:
-            sums = sums + bias.full_tensor()
-        return sums.to(x.dtype).view(*x.shape[:-1], shape[1])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise NotImplementedError(
-            "kernelize discarded this layer's tensor-parallel wrapper, which training needs: give "
-            "kernelize layers.Replaceable(model) in place of the model"
-        )
