@@ -29,6 +29,31 @@ def test_grpo(kind, tmp_path):
     assert moved and counts == {"generate": 2, "states": 4 if settings else 2}
 
 
+@pytest.mark.parametrize(
+    "settings", [{}, {"packing": True, "max_length": 16}], ids=["padded", "packed"]
+)
+def test_supervised_training_has_the_same_loss(settings, tmp_path):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    def loss(model):
+        config = SFTConfig(
+            tmp_path, use_cpu=True, bf16=False, max_steps=2, report_to=[], **settings
+        )
+        texts = Dataset.from_dict({"text": ["w5 w6 w7 w9", "w8 w20", "w9 w10 w11"] * 4})
+        return (
+            SFTTrainer(model, config, train_dataset=texts, processing_class=tokenizer())
+            .train()
+            .training_loss
+        )
+
+    with counting_our_steps() as counts:
+        assert loss(qk.patch(small_qwen3("cpu"))) == pytest.approx(
+            loss(small_qwen3("cpu")), abs=1e-4
+        )
+    assert counts == {"states": 2}
+
+
 def test_lm_eval_gives_the_same_at_any_batch_size(tmp_path):
     import lm_eval
     from lm_eval.models.huggingface import HFLM

@@ -272,6 +272,7 @@ def test_calls_that_are_left_to_transformers():
     sees_all = torch.ones(1, 1, 6, 6, dtype=torch.bool)
     calls = {
         "beam search": lambda: model.generate(ids, max_new_tokens=4, num_beams=2),
+        "assist": lambda: model.generate(ids, max_new_tokens=4, assistant_model=model),
         "attention_mask": lambda: model(ids, sees_all).logits,
         "is_causal": lambda: model(ids, is_causal=False).logits,
     }
@@ -320,6 +321,22 @@ def test_a_patched_model_stays_patched(device, change):
         2,
     )
     changed(**inputs).logits.sum().backward()
+
+
+def test_a_resized_head_and_a_body_that_was_patched_first(device):
+    model = make(device)
+    qk.patch(model.model)
+    qk.patch(model, fp32_logits=True).resize_token_embeddings(520, mean_resizing=False)
+    logits = assert_forward_has_the_rollouts_bits(model, prompts([9, 4], device))
+    assert logits.dtype == torch.float32 and logits.shape[2] == 520
+    assert not any("forward" in vars(module) for module in qk.unpatch(model).modules())
+
+
+def test_a_second_derivative_raises():
+    model = qk.patch(make("cpu"))
+    total = model.model(**prompts([5], "cpu")).last_hidden_state.sum()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(total, model.model.embed_tokens.weight, create_graph=True)
 
 
 def test_patch_changes_one_object_and_unpatch_undoes_it(tmp_path):

@@ -5,13 +5,17 @@ from typing import Any, Callable, Optional
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._functional.library import below_autograd
 from .layer import Kernels
 from .weights import Norm
 
 Formula = Callable[..., Any]
+
+
+def _refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("a patched model has no second derivative: unpatch it for create_graph")
 
 
 class _WithFormula(torch.autograd.Function):
@@ -26,8 +30,8 @@ class _WithFormula(torch.autograd.Function):
             return ours(*inputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Optional[Tensor]) -> tuple[Optional[Tensor], ...]:
+        _refuse_second_derivative()
         needs, saved = ctx.needs_input_grad[2:], ctx.saved_tensors
         inputs = [t.detach().requires_grad_() if need else t for t, need in zip(saved, needs)]
         with torch.enable_grad(), torch.autocast(saved[0].device.type, enabled=False):
@@ -67,8 +71,8 @@ class _Products(torch.autograd.Function):
             return ours(x, weights, bias, residual)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Optional[Tensor], ...]:
+        _refuse_second_derivative()
         x, *weights = ctx.saved_tensors
         _, needs_x, needs_bias, needs_residual, *needs = ctx.needs_input_grad
         parts, of_x = grad.split([len(weight) for weight in weights], 1), None

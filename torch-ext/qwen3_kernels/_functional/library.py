@@ -20,7 +20,7 @@ ops: Any = getattr(torch.ops, _NAMESPACE)
 # would abort the process, so the second copy uses the first one's.
 IS_FIRST_COPY: bool = not hasattr(ops, "rmsnorm")
 if IS_FIRST_COPY:
-    from .. import _ops  # type: ignore[attr-defined]  # noqa: F401
+    from .. import _ops  # type: ignore[attr-defined, unused-ignore]  # noqa: F401
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 

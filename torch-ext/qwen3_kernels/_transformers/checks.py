@@ -38,10 +38,7 @@ class Call:
     def check_early(self) -> None:
         """For what transformers would act on before it reaches our loop."""
         if hasattr(self.named.get("generation_config"), "_pad_token_tensor"):
-            raise NotImplementedError(
-                "generate cannot be model.generate's custom_generate, which gets a call that is "
-                "already prepared; call generate(model, ...) itself"
-            )
+            refuse("a call that transformers has prepared, as for custom_generate or an assistant")
         for name in ("custom_generate", "synced_gpus"):
             if self.named.get(name):
                 refuse(name)

@@ -44,6 +44,15 @@ class StandIn:
     def __init__(self, module: Any) -> None:
         self.module, self.replaced = module, vars(module).get(self.name)
         self.is_active = True
+        vars(module)[self.name] = self
+
+    def remove(self) -> None:
+        self.is_active = False  # for one that has been wrapped since
+        state = vars(self.module)
+        if state.get(self.name) is self:
+            del state[self.name]
+            if self.replaced is not None:
+                state[self.name] = self.replaced
 
     @property
     def original(self) -> Any:

@@ -35,35 +35,55 @@ def patch(model: Any, *, fp32_logits: bool = False) -> Any:
     except Refusal as refusal:
         raise NotImplementedError(f"patch does not support {refusal.cause}") from None
     unpatch(model)
-    warned: set[str] = set()
-    stand_ins: list[StandIn] = [_Body(body, warned)]
-    if hasattr(type(inner), "generate"):
-        stand_ins.append(_Generate(inner, warned))
-    for head in (inner._modules.get(name) for name in _HEADS):
-        if type(head) is nn.Linear and computes(unwrap(head.forward, head), LINEAR):
-            stand_ins.append(_Head(head, fp32_logits))
-    for stand_in in stand_ins:
-        vars(stand_in.module)[stand_in.name] = stand_in
-    vars(inner)[_RECORD] = stand_ins
+    vars(body)[_RECORD] = _Patch(inner, body, fp32_logits)
     return model
 
 
 def unpatch(model: Any) -> Any:
     """Undoes `patch`, and returns the model."""
-    for stand_in in vars(without_wrappers(model)).pop(_RECORD, []):
-        stand_in.is_active = False  # for one that has been wrapped since
-        state = vars(stand_in.module)
-        if state.get(stand_in.name) is stand_in:
-            del state[stand_in.name]
-            if stand_in.replaced is not None:
-                state[stand_in.name] = stand_in.replaced
+    inner = without_wrappers(model)
+    if record := vars(getattr(inner, "base_model", inner)).pop(_RECORD, None):
+        record.remove()
     return model
 
 
+class _Patch:
+    """The stand-ins of one model."""
+
+    def __init__(self, model: Any, body: nn.Module, fp32_logits: bool) -> None:
+        self._model, self._fp32_logits = model, fp32_logits
+        self._warned: set[str] = set()
+        self._heads: dict[str, _Head] = {}
+        self._others: list[StandIn] = [_Body(body, self)]
+        if hasattr(type(model), "generate"):
+            self._others.append(_Generate(model, self))
+        self.follow_heads()
+
+    def follow_heads(self) -> None:
+        """A head may be replaced later, as by resize_token_embeddings."""
+        for name in _HEADS:
+            head = self._model._modules.get(name)
+            if type(head) is nn.Linear and computes(unwrap(head.forward, head), LINEAR):
+                if name in self._heads:
+                    self._heads[name].remove()
+                self._heads[name] = _Head(head, self._fp32_logits)
+
+    def remove(self) -> None:
+        for stand_in in (*self._others, *self._heads.values()):
+            stand_in.remove()
+
+    def warn(self, cause: str) -> None:
+        # The body does not know that the model's names for its modules start with this.
+        if (key := cause.replace("model.", "")) not in self._warned:
+            self._warned.add(key)
+            message = f"qwen3-kernels does not support {cause}, so this runs in transformers"
+            warnings.warn(message, stacklevel=2)
+
+
 class _OrTransformers(StandIn):
-    def __init__(self, module: nn.Module, warned: set[str]) -> None:
+    def __init__(self, module: nn.Module, record: _Patch) -> None:
         super().__init__(module)
-        self._warned = warned
+        self._record = record
 
     def ours(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -76,21 +96,15 @@ class _OrTransformers(StandIn):
             except Refusal as refusal:
                 if any(name in kwargs for name in _ONLY_OURS):
                     raise
-                self._warn(refusal.cause)
+                self._record.warn(refusal.cause)
         return self.original(*args, **kwargs)
-
-    def _warn(self, cause: str) -> None:
-        # The body does not know that the model's names for its modules start with this.
-        if (key := cause.replace("model.", "")) not in self._warned:
-            self._warned.add(key)
-            message = f"qwen3-kernels does not support {cause}, so this runs in transformers"
-            warnings.warn(message, stacklevel=2)
 
 
 class _Body(_OrTransformers):
     name = "forward"
 
     def ours(self, *args: Any, **kwargs: Any) -> Any:
+        self._record.follow_heads()
         if self.replaced is not None:
             raise Refusal("a forward that was wrapped before the patch")
         return forward(self.module, *args, **kwargs)
