@@ -467,6 +467,7 @@ def test_settings_come_from_where_transformers_takes_them():
 
 BAD_PROMPTS = {
     "from 0 to 511, got 512": {"input_ids": torch.tensor([[1, 512]])},
+    "prefill_chunk_size must be at least 1": {"prefill_chunk_size": -1},
     "must be integers": {"input_ids": torch.ones(1, 2)},
     "got 0 rows": {"input_ids": torch.ones(0, 2).long()},
     "leaves row 1 no new token": {"attention_mask": torch.tensor([[1, 1], [0, 0]])},

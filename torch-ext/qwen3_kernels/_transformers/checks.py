@@ -54,6 +54,8 @@ class Call:
         """A refusal sends the caller to model.generate, so transformers' own checks come first."""
         mode = config.get_generation_mode(self.named.get("assistant_model"))
         self._model._validate_generation_mode(mode, config, self._given)
+        if (chunk := config.prefill_chunk_size) is not None and chunk < 1:
+            raise ValueError(f"prefill_chunk_size must be at least 1, got {chunk}")
         if mode.value not in ("greedy_search", "sample"):
             beams = f" (num_beams={config.num_beams})" if "beam" in mode.value else ""
             refuse(mode.value.replace("_", " ") + beams)
