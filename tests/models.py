@@ -1,5 +1,7 @@
 """Small models whose mistakes would show, and what the tests of generate share."""
 
+from pathlib import Path
+
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -97,3 +99,10 @@ def with_lora(model, **settings):
         if "lora_B" in name:
             weight.data.normal_(std=0.15)
     return model
+
+
+def passages(tokenizer):
+    """48 rows of English. On real weights, one text's rounding error varies by a quarter between
+    equally good runs, so a comparison of errors needs many."""
+    words = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
+    return tokenizer(words, return_tensors="pt").input_ids[0, : 48 * 16].view(48, 16)

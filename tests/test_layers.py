@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from .helpers import assert_same_bits, run_on_two_ranks
-from .models import prompts, small_qwen3
+from .models import passages, prompts, small_qwen3
 from .package import BACKEND, REPO_ID, qk
 from .swapping import on_every_module, run_counting_our_ops, swap
 
@@ -157,20 +157,22 @@ def test_real_weights():
         AutoTokenizer.from_pretrained(name),
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
     )
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    inputs = tokenizer.apply_chat_template(
-        question, add_generation_prompt=True, return_tensors="pt"
-    )
-    expected = model.generate(**inputs, max_new_tokens=8)
+    ids = passages(tokenizer)
     with torch.no_grad():
-        exact, theirs = model(expected).logits, model.bfloat16()(expected).logits
+        exact = model(ids).logits
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        theirs = model(ids).logits
         swap(
             model,
             lambda code: code.replace("qwen3.modeling_qwen3", "llama.modeling_llama").replace(
                 "Qwen3MLP, Qwen3RMSNorm", "LlamaMLP as Qwen3MLP, LlamaRMSNorm as Qwen3RMSNorm"
             ),
         )
-        ours, ops = run_counting_our_ops(lambda: model(expected).logits)
+        ours, ops = run_counting_our_ops(lambda: model(ids).logits)
     assert ops == {"rmsnorm_new": 61, "gemm": 151, "gemm_swiglu": 30}
     assert (ours - exact).abs().mean() <= (theirs - exact).abs().mean()
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = tokenizer.apply_chat_template(
+        question, add_generation_prompt=True, return_tensors="pt"
+    )
     assert "Paris" in tokenizer.decode(model.generate(**inputs, max_new_tokens=8)[0])

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from .helpers import assert_same_bits
-from .models import DETAILED, forced_logits
+from .models import DETAILED, forced_logits, passages
 from .package import qk
 
 pytestmark = pytest.mark.download
@@ -39,11 +39,14 @@ def test_logits_and_greedy_chats_in_fp32(chats):
 
 
 def test_bf16_is_as_close_to_fp32_as_transformers_and_the_same_alone(chats):
-    _, model, inputs = chats
+    tokenizer, model, _ = chats
+    ids = passages(tokenizer)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    inputs["attention_mask"][1, :5] = 0
     rounded = copy.deepcopy(model)
     for weight in rounded.parameters():
         weight.data = weight.bfloat16()
-    options = {"max_new_tokens": 12, "min_new_tokens": 12, **DETAILED}
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, **DETAILED}
     output = qk.generate(rounded, **inputs, **options)
     ours, theirs = torch.stack(output.logits, 1), forced_logits(rounded, output.sequences, inputs)
     exact = forced_logits(model, output.sequences, inputs)
