@@ -61,4 +61,6 @@ add_custom_target(variant ALL
   WORKING_DIRECTORY "${ROOT}"
   VERBATIM)
 install(DIRECTORY "${QK_VARIANTS}/${QK_VARIANT}/" DESTINATION ${QK_PACKAGE}
-  PATTERN ${QK_PACKAGE} EXCLUDE)  # the alias, which only the Hub needs
+  PATTERN metadata.json EXCLUDE PATTERN ${QK_PACKAGE} EXCLUDE)  # the alias, which only the Hub needs
+# Without the variant's digest, which lists the alias. pip keeps hashes of its own.
+install(FILES "${CMAKE_BINARY_DIR}/metadata.json" DESTINATION ${QK_PACKAGE})

@@ -1,6 +1,7 @@
 """Turns variant folders, ours or those that Nix builds, into wheels."""
 
 import argparse
+import json
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,9 @@ def pack(variant: Path, folder: Path) -> None:
         # The folder named after the package is an alias, which only the Hub needs.
         skipped = shutil.ignore_patterns(PACKAGE, "__pycache__")
         shutil.copytree(variant, package, ignore=skipped, copy_function=shutil.copyfile)
+        metadata = json.loads((package / "metadata.json").read_text())
+        metadata.pop("digest", None)  # it lists the alias, and a wheel has hashes of its own
+        (package / "metadata.json").write_text(json.dumps(metadata))
         (info / "licenses").mkdir(parents=True)
         shutil.copyfile(ROOT / "LICENSE", info / "licenses" / "LICENSE")
         fields = [

@@ -97,6 +97,7 @@ def install_and_use(requirement, folder, *options, interpreter=sys.executable):
     # Unlike --no-compile, the variable reaches the pip that installs torch for an isolated build.
     run(*pip, *options, requirement, TORCH_CUDA_ARCH_LIST="", PIP_COMPILE=0)
     assert not (folder / manifest.PACKAGE / manifest.PACKAGE).exists()
+    assert "digest" not in (folder / manifest.PACKAGE / "metadata.json").read_text()
     assert str(folder) in run(
         interpreter, "-c", "import qwen3_kernels as qk" + USE_QK, PYTHONPATH=folder
     )
