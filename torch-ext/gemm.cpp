@@ -1,49 +1,15 @@
 #include "gemm/gemm.h"
 
 #include "gemm/cpu/gemm.h"
-#include "views.h"
+#include "matrices.h"
 
 namespace qk::binding {
 namespace {
 
-// Leaves room for a last tile to reach past the end within the copy engine's 32-bit coordinates.
-constexpr int64_t kMaxExtent = (int64_t(1) << 31) - 4096;
+// Those of one launch have one format.
+using Weights = std::vector<Weight>;
 
-// Nothing unless the rows are dense and evenly spaced.
-std::optional<Matrix> matrix_in_place(const Tensor& tensor) {
-  const std::optional<Rows> rows = rows_in_place(tensor);
-  if (!rows || rows->dims > 1) return std::nullopt;
-  const int64_t width = tensor.sizes().back();
-  return Matrix{rows->data, rows->sizes[0], rows->sizes[0] > 1 ? rows->strides[0] : width};
-}
-
-// Where a tensor is no matrix, first replaces it by a copy.
-Matrix matrix_to_read(Tensor& tensor) {
-  if (!matrix_in_place(tensor)) tensor = torch::stable::contiguous(tensor);
-  return *matrix_in_place(tensor);
-}
-
-// Where the kernels cannot address an operand, first replaces it by a copy padded to k columns.
-Matrix operand(Tensor& tensor, int64_t k) {
-  if (!tensor.is_cuda())
-    return tensor.numel() ? matrix_to_read(tensor) : Matrix{nullptr, count_rows(tensor)};
-  const int64_t width = tensor.sizes().back();
-  const std::optional<Matrix> matrix = matrix_in_place(tensor);
-  if (matrix && width == k && is_vector_aligned(matrix->data) && matrix->stride >= k &&
-      matrix->stride % kGemmAlignment == 0) {
-    return *matrix;
-  }
-  std::vector<int64_t> sizes = tensor.sizes().vec();
-  sizes.back() = k;
-  Tensor padded = allocate(tensor, sizes);
-  if (width != k) torch::stable::fill_(padded, 0);
-  Tensor inside = torch::stable::narrow(padded, -1, 0, width);
-  torch::stable::copy_(inside, tensor);
-  tensor = padded;
-  return *matrix_in_place(tensor);
-}
-
-GemmArgs check(const Tensor& out, const Tensor& a, std::initializer_list<Named> weights, bool gated,
+GemmArgs check(const Tensor& out, const Tensor& a, const Weights& weights, bool gated,
                const MaybeTensor& bias, const MaybeTensor& residual) {
   check_dims({"a", a}, 1, INT64_MAX, "[..., K]");
   GemmArgs args{};
@@ -52,18 +18,15 @@ GemmArgs check(const Tensor& out, const Tensor& a, std::initializer_list<Named> 
   std::vector<int64_t> shape = a.sizes().vec();
   const int64_t m = count_rows(a), k = shape.back();
   int64_t n = 0;
-  for (const Named& weight : weights) {
-    check_dims(weight, 2, 2, "[N, K]");
-    check_like(weight, {"a", a});
-    check_shape(weight, {(gated ? *weights.begin() : weight).tensor.size(0), k});
-    check_disjoint({"out", out}, weight);
-    n = (gated ? 0 : n) + weight.tensor.size(0);
+  for (const Weight& weight : weights) {
+    check_dims(weight.named(), 2, 2, "[N, K]");
+    weight.check({(gated ? weights[0] : weight).rows(), k}, {"a", a}, {"out", out});
+    n = (gated ? 0 : n) + weight.rows();
   }
   check_at_most("the number of rows of a", m, kMaxExtent);
   check_at_most("N", n, kMaxExtent);
-  check_at_most("K", k, kMaxExtent);
-  args.m = int(m), args.n = int(n);
-  args.k = int(a.is_cuda() ? round_up(std::max<int64_t>(k, 1), kGemmAlignment) : k);
+  args.m = int(m), args.n = int(n), args.k = weights[0].padded(k);
+  args.format = weights[0].format();
   shape.back() = n;
   if (gated) check_like({"out", out}, {"a", a});
   args.fp32_out = check_like_or_fp32({"out", out}, {"a", a});
@@ -83,19 +46,15 @@ GemmArgs check(const Tensor& out, const Tensor& a, std::initializer_list<Named> 
   return args;
 }
 
-bool run(Tensor& out, Tensor a, std::initializer_list<Named> weights, bool gated, MaybeTensor bias,
+bool run(Tensor& out, Tensor a, Weights weights, bool gated, MaybeTensor bias,
          MaybeTensor residual) {
   GemmArgs args = check(out, a, weights, gated, bias, residual);
   if (args.m == 0 || args.n == 0) return true;
   const auto run_with = [&](const auto& kernel) {
     args.a = operand(a, args.k);
-    MaybeTensor b[kMaxWeights];
     int count = 0;
-    for (const Named& weight : weights) {
-      if (weight.tensor.size(0) == 0) continue;
-      b[count] = weight.tensor;
-      args.b[count] = operand(*b[count], args.k);
-      ++count;
+    for (Weight& weight : weights) {
+      if (weight.rows() > 0) weight.place(args, count++);
     }
     if (bias) args.bias = rows_to_read(*bias).data;
     if (residual) args.residual = matrix_to_read(*residual);
@@ -112,7 +71,7 @@ bool run(Tensor& out, Tensor a, std::initializer_list<Named> weights, bool gated
   if (args.dtype == DType::kF32) return false;
   bool served = false;
   on_gpu(a, [&](const auto& stream) {
-    served = gemm_cuda_serves(stream.gpu, args.m);
+    served = gemm_cuda_serves(args, stream.gpu);
     if (served) run_with([&] { gemm_cuda(args, stream); });
   });
   return served;
@@ -134,6 +93,22 @@ bool gemm_swiglu(Tensor out, const Tensor& a, const Tensor& gate_weight, const T
              std::nullopt);
 }
 
+// Any of those three, on packed weights.
+bool gemm_packed(Tensor out, const Tensor& a, std::vector<Tensor> codes, std::vector<Tensor> scales,
+                 int64_t block, bool gated, const MaybeTensor& bias, const MaybeTensor& residual) {
+  const size_t count = codes.size();
+  if (count != scales.size() || count < 1 || count > kMaxWeights ||
+      (gated && (count != 2 || bias || residual))) {
+    refuse("codes and scales must be of one to three weights, or of two alone if gated");
+  }
+  Weights weights;
+  for (size_t i = 0; i < count; ++i) {
+    weights.emplace_back("a packed weight", codes[i], scales[i], block);
+    if (weights[i].format() != weights[0].format()) refuse("codes must have one format");
+  }
+  return run(out, a, std::move(weights), gated, bias, residual);
+}
+
 }  // namespace
 
 Operations gemm_operations() {
@@ -145,6 +120,9 @@ Operations gemm_operations() {
        TORCH_BOX(&gemm_qkv)},
       {"gemm_swiglu(Tensor(a!) out, Tensor a, Tensor gate_weight, Tensor up_weight) -> bool",
        TORCH_BOX(&gemm_swiglu)},
+      {"gemm_packed(Tensor(a!) out, Tensor a, Tensor[] codes, Tensor[] scales, int block, "
+       "bool gated, Tensor? bias, Tensor? residual) -> bool",
+       TORCH_BOX(&gemm_packed)},
   };
 }
 

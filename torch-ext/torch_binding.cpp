@@ -11,8 +11,8 @@ using namespace qk::binding;
 template <class F>
 void for_each_operation(F f) {
   for (const auto list :
-       {attention_operations, gemm_operations, gemm_tuning_operations, recording_operations,
-        rmsnorm_operations, sampling_operations, step_operations}) {
+       {attention_operations, experts_operations, gemm_operations, gemm_tuning_operations,
+        recording_operations, rmsnorm_operations, sampling_operations, step_operations}) {
     for (const Operation& operation : list()) f(operation);
   }
 }

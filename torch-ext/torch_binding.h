@@ -22,6 +22,7 @@ struct Operation {
 using Operations = std::vector<Operation>;
 
 Operations attention_operations();
+Operations experts_operations();
 Operations gemm_operations();
 Operations gemm_tuning_operations();
 Operations recording_operations();

@@ -3,16 +3,17 @@
 
 namespace qk {
 
-bool gemm_cuda_serves(const Gpu& gpu, int64_t m) {
+bool gemm_cuda_serves(const GemmArgs& args, const Gpu& gpu) {
   // On sm_100, mma has a small part of the rate that cuBLAS gets from that card's own instruction.
   // It keeps up for as long as reading the weights sets the pace.
   constexpr int kMostTokensOnSm100 = 64;
-  return gpu.capability / 10 != 10 || m <= kMostTokensOnSm100;
+  const bool cublas_can = args.format == WeightFormat::kPlain;
+  return gpu.capability / 10 != 10 || args.m <= kMostTokensOnSm100 || !cublas_can;
 }
 
 void gemm_cuda(const GemmArgs& args, const Stream& stream) {
   if constexpr (kHasHopperKernels) {
-    if (stream.gpu.runs_hopper_kernels()) return gemm_sm90(args, stream);
+    if (stream.gpu.runs_hopper_kernels() && sm90_serves(args)) return gemm_sm90(args, stream);
   }
   gemm_sm80(args, stream);
 }

@@ -3,7 +3,8 @@
 #pragma once
 
 #include "common/gpu.h"
-#include "common/types.h"
+#include "gemm/formats.h"
+#include "gemm/groups.h"
 
 namespace qk {
 
@@ -14,7 +15,7 @@ constexpr int kMaxWeights = 3;
 struct Matrix {
   void* data = nullptr;
   int64_t rows = 0;
-  int64_t stride = 0;  // between rows, in elements
+  int64_t stride = 0;  // between rows, in elements. Those of a packed weight are bytes.
 
   template <class T>
   QK_HOST_DEVICE T* at(int64_t row, int64_t column) const {
@@ -34,6 +35,22 @@ struct GemmArgs {
   Matrix out;             // overlaps none of the others
   const void* bias;       // optional
 
+  WeightFormat format;  // of all of `b`
+  int block_shift;      // 2^block_shift columns of a packed weight share a word of `scales`
+  Scales scales[kMaxWeights];
+  Groups groups;  // with these, `b` and `scales` are the first expert's, and there is no bias
+
+  QK_HOST_DEVICE Matrix weight_of(int expert, int index) const {
+    const Matrix& first = b[index];
+    return {static_cast<char*>(first.data) + expert * groups.weight_bytes, first.rows,
+            first.stride};
+  }
+
+  QK_HOST_DEVICE Scales scales_of(int expert, int index) const {
+    const Scales& first = scales[index];
+    return {first.words + expert * groups.scale_words, first.stride, first.first_row};
+  }
+
   // How many of `b` have columns of their own in `out`. Unused ones have no rows.
   QK_HOST_DEVICE int projections() const { return gated ? 1 : kMaxWeights; }
 };
@@ -44,8 +61,8 @@ inline int count_weight_tiles(const GemmArgs& args, int tile_rows) {
   return tiles;
 }
 
-// Whether one of our kernels serves this many tokens on this GPU.
-bool gemm_cuda_serves(const Gpu& gpu, int64_t m);
+// Whether one of our kernels serves this product on this GPU.
+bool gemm_cuda_serves(const GemmArgs& args, const Gpu& gpu);
 
 void gemm_cuda(const GemmArgs& args, const Stream& stream);
 

@@ -1,8 +1,9 @@
 // Compiles the file that QK_EACH_ISA names once for each instruction set, in namespaces `plain`,
 // `avx2` and `avx512`, after that set's vectors. One build serves every processor, so compiler
-// flags cannot do this. The file may include formats.h, but any other header must come before this
-// one.
+// flags cannot do this. The file may include others that are written for this, such as formats.h.
+// Any other header must come before this one.
 #include <algorithm>
+#include <cmath>
 #include <memory>
 #include <type_traits>
 

@@ -24,6 +24,9 @@ struct Paired {
   static constexpr int kStep = 2 * kLanes;
 
   static QK_INLINE Floats load_step(const BF16* source) { return load_as<Floats>(source); }
+  static QK_INLINE Floats round_step(Floats low, Floats high) {
+    return Floats(_mm512_cvtne2ps_pbh(high, low));
+  }
   static QK_INLINE Floats accumulate(Floats a, Floats b, Floats sums) {
     return multiply_add_pairs(a, b, sums);
   }

@@ -3,6 +3,7 @@
 constexpr int kLanes = QK_VECTOR_BITS / 32;
 using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 using Quad = float __attribute__((vector_size(16)));
 
 template <class Vector>
@@ -35,6 +36,7 @@ QK_INLINE Floats load(const float* source) { return load_as<Floats>(source); }
 
 // multiply_add(a, b, c) is a b + c. Left to itself, the compiler might fuse it in one loop and not
 // in another. sum_each(a, b, c, d) sums the lanes of each argument, all four in the same order.
+// load_bytes extends their signs, and widen_f16<0> or <1> takes the fp16 values in one half.
 #if QK_VECTOR_BITS == 512
 
 constexpr int kRegisters = 32;
@@ -47,6 +49,21 @@ QK_INLINE Floats load(const F16* source) {
 
 QK_INLINE Floats load(const BF16* source) {
   return Floats(Ints(_mm512_maskz_cvtepu16_epi32(kAllLanes, load_as<__m256i>(source))) << 16);
+}
+
+QK_INLINE Shorts load_bytes(const char* source) {
+  return Shorts(_mm512_cvtepi8_epi16(load_as<__m256i>(source)));
+}
+
+template <int kHalf>
+QK_INLINE Floats widen_f16(Shorts values) {
+  return _mm512_maskz_cvtph_ps(kAllLanes,
+                               _mm512_maskz_extracti64x4_epi64(0xF, __m512i(values), kHalf));
+}
+
+QK_INLINE Floats round_to_f16(Floats values) {
+  const __m256i halves = _mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT);
+  return _mm512_maskz_cvtph_ps(kAllLanes, halves);
 }
 
 QK_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -76,6 +93,19 @@ QK_INLINE Floats load(const F16* source) { return _mm256_cvtph_ps(load_as<__m128
 
 QK_INLINE Floats load(const BF16* source) {
   return Floats(Ints(_mm256_cvtepu16_epi32(load_as<__m128i>(source))) << 16);
+}
+
+QK_INLINE Shorts load_bytes(const char* source) {
+  return Shorts(_mm256_cvtepi8_epi16(load_as<__m128i>(source)));
+}
+
+template <int kHalf>
+QK_INLINE Floats widen_f16(Shorts values) {
+  return _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(values), kHalf));
+}
+
+QK_INLINE Floats round_to_f16(Floats values) {
+  return _mm256_cvtph_ps(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
 QK_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -114,6 +144,24 @@ QK_INLINE Floats load(const F16* source) {
 
 QK_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 #endif
+
+QK_INLINE Shorts load_bytes(const char* source) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes * 2)));
+  return __builtin_convertvector(load_as<Bytes>(source), Shorts);
+}
+
+template <int kHalf>
+QK_INLINE Floats widen_f16(Shorts values) {
+  F16 halves[2 * kLanes];
+  store_as(halves, values);
+  return load(halves + kHalf * kLanes);
+}
+
+QK_INLINE Floats round_to_f16(Floats values) {
+  F16 halves[simd::kLanes];
+  simd::store(halves, simd::Floats{values[0], values[1], values[2], values[3]});
+  return load(halves);
+}
 
 template <int kOrder>
 QK_INLINE Floats shuffle_quads(Floats a, Floats b) {

@@ -17,12 +17,31 @@ QK_DEVICE void copy_async(uint32_t target, const void* source, bool exists) {
                : "memory");
 }
 
+// The same for one word.
+QK_DEVICE void copy_word_async(uint32_t target, const uint32_t* source, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source),
+               "r"(exists ? 4 : 0)
+               : "memory");
+}
+
 QK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Returns once at most this many of the thread's committed groups are under way.
 template <int kPending>
 QK_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+QK_DEVICE uint32_t load_word(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+QK_DEVICE uint32_t load_halfword(uint32_t address) {
+  uint32_t half;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(half) : "r"(address) : "memory");
+  return half;
 }
 
 // Both load four 8x8 blocks of 16-bit values. Lanes 8i to 8i + 7 give the addresses of block i's

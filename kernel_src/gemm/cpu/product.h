@@ -2,6 +2,7 @@
 // packs and keeps in L2, times a panel of weight rows. A tile of those rows stays in L1 while the
 // block's tokens pass it, and meanwhile the next tile is fetched from memory.
 #include "common/cpu/formats.h"
+#include "gemm/cpu/unpack.h"
 
 // A weight is cut into this many strips of rows, and a tile takes one row from each. Memory serves
 // a few long streams faster than the short ones that neighbouring rows would make.
@@ -29,6 +30,11 @@ struct Panel {
   int64_t weight_column;  // where the weight's products start in `out`
 
   int64_t row(int strip, int tile) const { return first_row + strip * strip_rows + tile; }
+
+  // Rows past the weight's end repeat its last, and their sums are never stored.
+  int64_t row_to_read(int strip, int tile) const {
+    return std::min(row(strip, tile), weight->rows - 1);
+  }
 };
 
 int count_panels(const Matrix& weight) { return ceil_div(weight.rows, kStrips * kPanelTiles); }
@@ -71,6 +77,42 @@ QK_CALL void multiply_tile(const Floats* tokens, const Chunk& chunk, int64_t ahe
   for (int t = 0; t < kTokens; ++t) {
     sums[t * kPanelTiles] += sum_each(lanes[t][0], lanes[t][1], lanes[t][2], lanes[t][3]);
   }
+}
+
+// The same sums for one token and whole runs of a packed weight, which is unpacked in registers.
+template <class Packed, class Format>
+QK_CALL void multiply_runs(const GemmArgs& args, const Floats* token, const Panel& panel, int tile,
+                           int column, int end, Quad* sums) {
+  constexpr int kRunBytes = kRun * Packed::kBits / 8, kRunSteps = kRun / Format::kStep;
+  const Scales& scales = args.scales[panel.weight - args.b];
+  const char* codes[kStrips];
+  const uint32_t* words[kStrips];
+  for (int r = 0; r < kStrips; ++r) {
+    codes[r] = panel.weight->at<char>(panel.row_to_read(r, tile), 0);
+    words[r] = scales.of_row<Packed>(panel.row_to_read(r, tile));
+    __builtin_prefetch(words[r] + kStreamAheadBytes / 8);
+  }
+  Floats lanes[kStrips] = {};
+  for (int64_t run = column / kRun; run < end / kRun;) {
+    const int64_t block = run >> (args.block_shift - kRunShift);
+    const int64_t stop =
+        std::min<int64_t>(end / kRun, (block + 1) << (args.block_shift - kRunShift));
+    using Unpacker = Block<Packed, Format>;
+    const Unpacker unpackers[kStrips] = {Unpacker(words[0][block]), Unpacker(words[1][block]),
+                                         Unpacker(words[2][block]), Unpacker(words[3][block])};
+    for (; run < stop; ++run, token += kRunSteps) {
+      QK_UNROLL
+      for (int r = 0; r < kStrips; ++r) {
+        __builtin_prefetch(codes[r] + run * kRunBytes + kStreamAheadBytes);
+        Floats steps[kRunSteps];
+        unpackers[r].unpack(codes[r] + run * kRunBytes, steps);
+        QK_UNROLL
+        for (int s = 0; s < kRunSteps; ++s)
+          lanes[r] = Format::accumulate(token[s], steps[s], lanes[r]);
+      }
+    }
+  }
+  *sums += sum_each(lanes[0], lanes[1], lanes[2], lanes[3]);
 }
 
 QK_CALL void apply_gate(Sums* gates, const Sums* ups, int tokens) {
@@ -116,7 +158,8 @@ class Product {
 
   const GemmArgs& args;
   const int steps = ceil_div(args.k, kStep);
-  const int chunk_steps = steps ? ceil_div(steps, ceil_div(steps, kMaxChunkSteps)) : 1;
+  const int chunks = std::max(1, ceil_div(steps, kMaxChunkSteps));
+  const int chunk_steps = round_up(std::max(1, ceil_div(steps, chunks)), kRun / kStep);
   const int blocks = ceil_div(args.m, std::min(kMaxBlockTokens, kBlockVectors / chunk_steps));
   const int panels = count_panels(args.b[0]) +
                      (args.gated ? 0 : count_panels(args.b[1]) + count_panels(args.b[2]));
@@ -161,6 +204,28 @@ class Product {
     pass_tokens<typename Format::Packed>(packed, tokens, chunk, step, sums);
   }
 
+  // The same for a packed weight, whose chunk lives in L1 alone.
+  QK_CALL void multiply_packed_chunk(const Floats* packed, int tokens, const Panel& panel, int tile,
+                                     int step, int length, Quad* sums) const {
+    if (tokens == 1 && length % kRun == 0) {
+      return dispatch_packed(args.format, [&](auto format) {
+        multiply_runs<decltype(format), Format>(args, packed + step, panel, tile, step * kStep,
+                                                step * kStep + length, sums);
+      });
+    }
+    Floats copy[kStrips][kMaxChunkSteps];
+    Chunk chunk{{}, {}, ceil_div(length, kStep)};
+    for (int r = 0; r < kStrips; ++r) {
+      dispatch_packed(args.format, [&](auto format) {
+        unpack_row<decltype(format), Format>(args, panel.weight - args.b,
+                                             panel.row_to_read(r, tile), step * kStep,
+                                             step * kStep + length, copy[r]);
+      });
+      chunk.rows[r] = copy[r], chunk.next[r] = reinterpret_cast<const char*>(copy[r]);
+    }
+    pass_tokens<typename Format::Packed>(packed, tokens, chunk, step, sums);
+  }
+
   QK_CALL void multiply_panel(const Floats* packed, int tokens, const Panel& panel,
                               Sums* sums) const {
     std::fill_n(sums, tokens, Sums{});
@@ -172,6 +237,10 @@ class Product {
       for (int step = 0; step < steps; step += chunk_steps) {
         const int length = std::min(chunk_steps * kStep, args.k - step * kStep);
         for (int tile = first; tile < first + group; ++tile) {
+          if (args.format != WeightFormat::kPlain) {
+            multiply_packed_chunk(packed, tokens, panel, tile, step, length, sums->of_tile + tile);
+            continue;
+          }
           const int64_t to_next = [&]() -> int64_t {
             if (tokens <= kTileTokens) return kStreamAheadBytes / sizeof(T);
             if (tile + 1 < first + group) return weight.stride;
@@ -180,9 +249,7 @@ class Product {
           }();
           Chunk chunk{{}, {}, ceil_div(length, kStep)};
           for (int r = 0; r < kStrips; ++r) {
-            // Rows past the weight's end repeat its last, and their sums are never stored.
-            const T* row =
-                weight.at<T>(std::min(panel.row(r, tile), weight.rows - 1), step * kStep);
+            const T* row = weight.at<T>(panel.row_to_read(r, tile), step * kStep);
             chunk.rows[r] = row, chunk.next[r] = reinterpret_cast<const char*>(row + to_next);
           }
           multiply_chunk(packed, tokens, chunk, step, length, sums->of_tile + tile);

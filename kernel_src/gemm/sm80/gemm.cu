@@ -1,4 +1,4 @@
-// The GEMM for every GPU from sm_80, from one token to any number.
+// The GEMM for every GPU from sm_80, from one token to any number, and for every weight format.
 //
 // A block owns one tile of `out`, and takes all of K through asynchronous copies and mma. Few
 // tokens are bound by the read of the weights, so their tiles are thin and many, with deep stages.
@@ -7,29 +7,40 @@
 // Every element is one accumulator that takes K in order, 16 at a time, as in Hopper's kernel.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <tuple>
 
 #include "common/launch.cuh"
 #include "common/ptx/barrier.cuh"
+#include "common/ptx/grid.cuh"
 #include "gemm/families.h"
-#include "gemm/sm80/block.cuh"
+#include "gemm/sm80/consumer.cuh"
+#include "gemm/sm80/producer.cuh"
 
 namespace qk {
 namespace sm80 {
 namespace {
 
+// Each list has a tile for every size of group.
 // clang-format off
-using Shapes = std::tuple<
-    //    tile      warps  stages   copy warps
-    Shape<16,  16,  1, 1,  256, 4,  4>,
-    Shape<16,  32,  1, 2,  128, 5,  4>,
-    Shape<32,  64,  1, 4,  128, 4,  4>,
-    Shape<64,  64,  2, 2,  128, 3,  4>,
-    Shape<64,  128, 2, 2,  64,  4,  0>,
-    Shape<128, 96,  2, 2,  64,  3,  0>,
-    Shape<128, 128, 2, 2,  64,  3,  0>>;
+using PlainShapes = std::tuple<
+    //           tile      warps  stages   copy warps
+    Shape<Plain, 16,  16,  1, 1,  256, 4,  4>,
+    Shape<Plain, 16,  32,  1, 2,  128, 5,  4>,
+    Shape<Plain, 32,  64,  1, 4,  128, 4,  4>,
+    Shape<Plain, 64,  64,  2, 2,  128, 3,  4>,
+    Shape<Plain, 64,  128, 2, 2,  64,  4,  0>,
+    Shape<Plain, 128, 96,  2, 2,  64,  3,  0>,
+    Shape<Plain, 128, 128, 2, 2,  64,  3,  0>>;
+
+// A warp takes all of a tile's tokens, so that no weight is unpacked twice.
+template <class Format>
+using PackedShapes = std::tuple<
+    Shape<Format, 16,  32,  1, 2,  256, 5,  4>,
+    Shape<Format, 32,  64,  1, 4,  128, 5,  4>,
+    Shape<Format, 64,  128, 1, 4,  64,  4,  0>,
+    Shape<Format, 128, 128, 1, 4,  64,  3,  0>>;
 // clang-format on
-constexpr size_t kShapes = std::tuple_size_v<Shapes>;
 
 // A band of tokens meets all the weights before the next band starts, so that it stays in L2.
 template <class S>
@@ -42,7 +53,14 @@ QK_DEVICE Tile locate(const Params& params) {
     const int band = min(kBand, params.token_tiles - first);
     row = first + within % band, column = within / band;
   }
-  return {WeightTile(params.args, column, params.weight_rows), row * S::kTokens};
+  const GemmArgs& args = params.args;
+  const WeightTile weights(args, column, params.weight_rows);
+  if (args.groups) {
+    ptx::wait_for_previous_kernel();
+    return {weights, args.groups[row]};
+  }
+  const int token = row * S::kTokens;
+  return {weights, {0, min(S::kTokens, args.m - token), token, token}};
 }
 
 // One barrier a stage says both that it has landed, and that the one before it has been read.
@@ -55,6 +73,7 @@ __global__ void __launch_bounds__(S::kWarps* kWarpSize, 1)
   ptx::allow_next_kernel();
   const GemmArgs& args = params.args;
   const Tile tile = locate<S>(params);
+  if (tile.group.tokens == 0) return;
   const uint32_t ring = ptx::shared_address(shared);
   const bool only_copies = threadIdx.x >= S::kMmaWarps * kWarpSize;
   Producer<T, S> producer(args, tile, ring);
@@ -89,7 +108,8 @@ __global__ void __launch_bounds__(S::kWarps* kWarpSize, 1)
 template <class S>
 Params cut(const GemmArgs& args) {
   const int rows = args.gated ? S::kRows / 2 : S::kRows;
-  return {args, ceil_div(args.m, S::kTokens), count_weight_tiles(args, rows), Divisor(rows)};
+  const int token_tiles = args.groups ? args.groups.count : ceil_div(args.m, S::kTokens);
+  return {args, token_tiles, count_weight_tiles(args, rows), Divisor(rows)};
 }
 
 // For each 16 of K, a multiprocessor takes about a cycle for an mma, and one to copy two rows.
@@ -99,18 +119,19 @@ Tiling describe(const GemmArgs& args, const Gpu& gpu) {
   const Params params = cut<S>(args);
   const double turns =
       ceil_div(int64_t(params.token_tiles) * params.weight_tiles, gpu.multiprocessors);
-  return {true, S::kRows, 1, S::kTokens, 1, 1, turns * ceil_div(args.k, kMmaDepth) * kCycles};
+  const bool fits = !args.groups || args.groups.most_tokens == S::kTokens;
+  const double cycles = fits ? turns * ceil_div(args.k, kMmaDepth) * kCycles : INFINITY;
+  return {true, S::kRows, 1, S::kTokens, 1, 1, cycles};
 }
 
-std::array<Tiling, kShapes> tilings(const GemmArgs& args, const Gpu& gpu) {
-  return std::apply(
-      [&](auto... shapes) { return std::array{describe<decltype(shapes)>(args, gpu)...}; },
-      Shapes{});
+template <class... S>
+auto tilings(const GemmArgs& args, const Gpu& gpu, std::tuple<S...>) {
+  return std::array{describe<S>(args, gpu)...};
 }
 
-size_t choose_shape(const GemmArgs& args, const Gpu& gpu) {
+template <size_t kShapes>
+size_t choose(const std::array<Tiling, kShapes>& all) {
   if (forced_gemm_tiling >= 0) return check_forced_tiling(kShapes), forced_gemm_tiling;
-  const auto all = tilings(args, gpu);
   const auto is_faster = [](const Tiling& a, const Tiling& b) { return a.cycles < b.cycles; };
   return std::min_element(all.begin(), all.end(), is_faster) - all.begin();
 }
@@ -124,9 +145,9 @@ void launch_shape(const GemmArgs& args, const Stream& stream) {
 }
 
 template <class T, class... S>
-void launch_chosen(const GemmArgs& args, const Stream& stream, std::tuple<S...>) {
+void launch_chosen(const GemmArgs& args, const Stream& stream, std::tuple<S...> shapes) {
   constexpr std::array kLaunchers{launch_shape<T, S>...};
-  kLaunchers[choose_shape(args, stream.gpu)](args, stream);
+  kLaunchers[choose(tilings(args, stream.gpu, shapes))](args, stream);
 }
 
 }  // namespace
@@ -134,12 +155,18 @@ void launch_chosen(const GemmArgs& args, const Stream& stream, std::tuple<S...>)
 
 void gemm_sm80(const GemmArgs& args, const Stream& stream) {
   dispatch_half(args.dtype, [&](auto type) {
-    sm80::launch_chosen<decltype(type)>(args, stream, sm80::Shapes{});
+    using T = decltype(type);
+    if (args.format == WeightFormat::kPlain) {
+      return sm80::launch_chosen<T>(args, stream, sm80::PlainShapes{});
+    }
+    dispatch_packed(args.format, [&](auto format) {
+      sm80::launch_chosen<T>(args, stream, sm80::PackedShapes<decltype(format)>{});
+    });
   });
 }
 
 std::vector<Tiling> list_sm80_tilings(const GemmArgs& args, const Gpu& gpu) {
-  const auto all = sm80::tilings(args, gpu);
+  const auto all = sm80::tilings(args, gpu, sm80::PlainShapes{});
   return {all.begin(), all.end()};
 }
 

@@ -3,11 +3,12 @@
 #pragma once
 
 #include "common/ptx/wgmma.cuh"
+#include "gemm/sm90/schedule.cuh"
 #include "gemm/sm90/staging.cuh"
 
 namespace qk::sm90 {
 
-template <class T, int kWidth, Form kForm>
+template <class T, int kWidth, Form kForm, class Schedule>
 class Consumer {
  public:
   QK_DEVICE Consumer(const Params& params, int warpgroup)
@@ -32,7 +33,9 @@ class Consumer {
         if (more) next = locate(schedule.tile());
       });
       kGated ? Out::apply_swiglu(sums_[0], ups()) : out.add_bias(sums_[0]);
-      if (kWidth > kWidestNarrow && plan_.slots > 0) {
+      // The copy engine stores whole tiles, and the rows after a group are another's.
+      const bool may_stage = !Schedule::kGrouped || part_.tall_rows == kWgmmaRows;
+      if (kWidth > kWidestNarrow && plan_.slots > 0 && may_stage) {
         store_staged<T, kWidth, kFlipped>(params_, stages, warpgroup_, part_, sums_[0]);
       } else if (!kGated && args_.fp32_out) {
         out.template store<float>(sums_[0]);
@@ -57,7 +60,7 @@ class Consumer {
   }
 
   QK_DEVICE Part locate(const Tile& tile) const {
-    const int skipped = warpgroup_ * plan_.group_rows, tokens = args_.m - tile.first_token;
+    const int skipped = warpgroup_ * plan_.group_rows, tokens = tile.tokens;
     return {tile.first_token + (kFlipped ? skipped : 0),
             tile.weights.first_column + (kFlipped ? 0 : skipped),
             min(plan_.group_rows, (kFlipped ? tokens : tile.weights.rows) - skipped),

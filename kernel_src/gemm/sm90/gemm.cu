@@ -26,7 +26,7 @@ constexpr int count_threads(int warpgroups) {
 template <int kWidth, Form kForm>
 constexpr int kMaxThreads = count_threads(max_warpgroups(kWidth, kForm));
 
-template <class T, int kWidth, Form kForm>
+template <class T, int kWidth, Form kForm, class Schedule>
 __global__ void __launch_bounds__(kMaxThreads<kWidth, kForm>, 1)
     gemm(const __grid_constant__ Params params) {
   extern __shared__ __align__(kSwizzleAlignment) char shared[];
@@ -36,13 +36,17 @@ __global__ void __launch_bounds__(kMaxThreads<kWidth, kForm>, 1)
   if (warp < kWarpgroupWarps && ptx::elect_one()) set_up(params, base, warp);
   // In a cluster, each warp waits only when it needs the barriers.
   plan.cluster > 1 ? ptx::announce_to_cluster() : __syncthreads();
+  if constexpr (Schedule::kGrouped) {
+    ptx::wait_for_previous_kernel();
+    if (!Schedule(params).has_tile()) return ptx::wait_for_cluster();
+  }
   const int consumer_warps = plan.warpgroups * kWarpgroupWarps;
   if (warp < consumer_warps) {
-    Consumer<T, kWidth, kForm>(params, warp / kWarpgroupWarps).run(base);
+    Consumer<T, kWidth, kForm, Schedule>(params, warp / kWarpgroupWarps).run(base);
   } else if (warp == consumer_warps) {
-    produce<kForm, true>(params, base);
+    produce<kForm, Schedule, true>(params, base);
   } else {
-    produce<kForm, false>(params, base);
+    produce<kForm, Schedule, false>(params, base);
   }
 }
 
@@ -58,13 +62,19 @@ CUtensorMap tensor_map(const Matrix& matrix, int columns, int box_columns, int b
   return encode_tensor_map(matrix.data, 3, sizes, strides, box, swizzled);
 }
 
-template <class T, Form kForm, int... kWidths>
-void launch_width(const Params& params, const Stream& stream,
-                  std::integer_sequence<int, kWidths...>) {
+template <class T, int kWidth, Form kForm, class Schedule>
+void launch_plan(const Params& params, const Stream& stream) {
   const Plan& plan = params.plan;
   const LaunchShape shape{plan.blocks(), count_threads(plan.warpgroups), plan.shared_bytes,
                           plan.cluster};
-  ((plan.width == kWidths ? launch<gemm<T, kWidths, kForm>>(shape, stream, params) : void()), ...);
+  launch<gemm<T, kWidth, kForm, Schedule>>(shape, stream, params);
+}
+
+template <class T, Form kForm, int... kWidths>
+void launch_width(const Params& params, const Stream& stream,
+                  std::integer_sequence<int, kWidths...>) {
+  ((params.plan.width == kWidths ? launch_plan<T, kWidths, kForm, Bands>(params, stream) : void()),
+   ...);
 }
 
 template <class T, Form... kForms>
@@ -77,6 +87,16 @@ void launch_form(const Params& params, const Stream& stream) {
 }  // namespace
 }  // namespace sm90
 
+// Small groups are bound by memory, which the portable kernel reads as fast. The copy engine sees
+// a stack as one matrix.
+bool sm90_serves(const GemmArgs& args) {
+  if (args.format != WeightFormat::kPlain) return false;
+  if (!args.groups) return true;
+  const int64_t row_bytes = args.b[0].stride * 2, bytes = args.groups.weight_bytes;
+  return args.groups.most_tokens == kLargestGroups && bytes % row_bytes == 0 &&
+         bytes / row_bytes * args.groups.experts < INT32_MAX / 2;
+}
+
 void gemm_sm90(const GemmArgs& args, const Stream& stream) {
   using namespace sm90;
   // The encoder needs a context, which a new thread lacks until the runtime binds one.
@@ -86,11 +106,14 @@ void gemm_sm90(const GemmArgs& args, const Stream& stream) {
   const Plan& plan = params.plan = make_plan(args, stream.gpu);
   params.operands[0] =
       tensor_map(args.a, args.k, kChunk, plan.tokens.rows, plan.chunks_per_stage, true);
+  params.expert_rows = int(args.groups.weight_bytes / (args.b[0].stride * 2));
   for (int i = 0; i < kMaxWeights; ++i) {
+    Matrix stack = args.b[i];
+    if (args.groups) stack.rows += int64_t(args.groups.experts - 1) * params.expert_rows;
     // Unused maps are prefetched too, so they repeat a valid one.
     params.operands[1 + i] =
         args.b[i].rows > 0
-            ? tensor_map(args.b[i], args.k, kChunk, plan.weights.rows, plan.chunks_per_stage, true)
+            ? tensor_map(stack, args.k, kChunk, plan.weights.rows, plan.chunks_per_stage, true)
             : params.operands[i];
   }
   if (plan.slots > 0) {
@@ -109,8 +132,15 @@ void gemm_sm90(const GemmArgs& args, const Stream& stream) {
         tensor_map(args.residual, args.n, plan.weights.rows, plan.tokens.rows, 1, false);
   }
   dispatch_half(args.dtype, [&](auto type) {
-    launch_form<decltype(type), Form::kUsual, Form::kGated, Form::kFlipped, Form::kGatedFlipped>(
-        params, stream);
+    using T = decltype(type);
+    if (!args.groups) {
+      launch_form<T, Form::kUsual, Form::kGated, Form::kFlipped, Form::kGatedFlipped>(params,
+                                                                                      stream);
+    } else if (args.gated) {
+      launch_plan<T, kGroupedWidth / 2, Form::kGatedFlipped, ListedGroups>(params, stream);
+    } else {
+      launch_plan<T, kGroupedWidth, Form::kFlipped, ListedGroups>(params, stream);
+    }
   });
 }
 

@@ -1,11 +1,10 @@
-// What the threads of Hopper's GEMM agree on: the order of the tiles, and the ring of stages.
+// What the threads of Hopper's GEMM agree on: their parameters, and the ring of stages.
 #pragma once
 
 #include "common/ptx/grid.cuh"
 #include "common/ptx/tma.cuh"
 #include "common/warp.cuh"
 #include "gemm/sm90/plan.h"
-#include "gemm/tiles.cuh"
 
 namespace qk::sm90 {
 
@@ -15,50 +14,7 @@ struct Params {
   GemmArgs args;
   Plan plan;
   CUtensorMap residual;
-};
-
-struct Tile {
-  WeightTile weights;
-  int first_token;
-};
-
-// Where this block lies in its cluster's rectangle of tiles.
-struct Place {
-  int weights, tokens;
-
-  QK_DEVICE explicit Place(const Plan& plan)
-      : weights(ptx::cluster_rank() & (plan.weights.cluster - 1)),
-        tokens(ptx::cluster_rank() >> (plan.weights.cluster >> 1)) {}
-};
-
-// This block's tiles. A band of tokens meets all the weights before the next band starts.
-class Schedule {
- public:
-  QK_DEVICE explicit Schedule(const Params& params) : params_(params) {}
-
-  // Returns whether there is another tile.
-  QK_DEVICE bool advance() {
-    index_ += params_.plan.clusters;
-    return index_ < params_.plan.tokens.count * params_.plan.weights.count;
-  }
-
-  QK_DEVICE Tile tile() const {
-    const Plan& plan = params_.plan;
-    const int bands = index_ / plan.band_tiles;
-    const int first = bands * plan.band.value, within = index_ - bands * plan.band_tiles.value;
-    const bool is_last = first + plan.band.value >= plan.tokens.count;
-    const int column = is_last ? within / plan.last_band : within / plan.band;
-    const int row = first + within - column * (is_last ? plan.last_band.value : plan.band.value);
-    const Place place(plan);
-    const int token = (row * plan.tokens.cluster + place.tokens) * plan.tokens.rows;
-    return {
-        WeightTile(params_.args, column * plan.weights.cluster + place.weights, plan.weight_rows),
-        move_inside(token, plan.tokens.rows, params_.args.m)};
-  }
-
- private:
-  const Params& params_;
-  int index_ = blockIdx.x >> (params_.plan.cluster >> 1);  // divided by 1, 2 or 4
+  int expert_rows;  // from one expert to the next, in a grouped product
 };
 
 // Shared memory holds the barriers, the stages, then the slots for results. A stage is `full` once

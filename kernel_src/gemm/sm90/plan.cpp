@@ -39,7 +39,7 @@ void add_stages(Plan& plan, const GemmArgs& args, const Gpu& gpu) {
   // Stages matter more than slots, which get the room that is left.
   const int pieces = can_stage(plan, args) ? ceil_div(plan.wide_rows, kPieceRows) : 0;
   const int slot_bytes = plan.warpgroups * plan.slot_bytes;
-  const bool has_own_slots = pieces > 0 && plan.waves() > 1;
+  const bool has_own_slots = pieces > 0 && (plan.waves() > 1 || args.groups);
   // wgmma reads whole operands, even past the end of the last stage.
   const int overread =
       kChunkBytes * (std::max(plan.width, kWgmmaRows - plan.group_rows) - plan.wide_rows);
@@ -61,8 +61,9 @@ Plan make_plan(const GemmArgs& args, const Gpu& gpu) {
   constexpr int kPrefetchBytes = 48 << 10;  // of a block: what memory delivers between two kernels
   Plan plan = choose_tiling(args, gpu);
   add_stages(plan, args, gpu);
+  const int band_tokens = args.groups ? kLargestGroups : kBandTokens;
   const int band =
-      std::clamp(kBandTokens / (plan.tokens.rows * plan.tokens.cluster), 1, plan.tokens.count);
+      std::clamp(band_tokens / (plan.tokens.rows * plan.tokens.cluster), 1, plan.tokens.count);
   plan.band = Divisor(band);
   plan.last_band = Divisor((plan.tokens.count - 1) % band + 1);
   plan.band_tiles = Divisor(band * plan.weights.count);

@@ -17,7 +17,8 @@ constexpr int kWgmmaRows = 64;
 // A narrow tile waits for memory, not for the tensor cores. It frees a stage as soon as it can, and
 // stores its few results straight from registers.
 constexpr int kWidestNarrow = 16;
-constexpr int kPieceRows = 64;  // of the wide operand, whose results leave in one copy
+constexpr int kPieceRows = 64;      // of the wide operand, whose results leave in one copy
+constexpr int kGroupedWidth = 256;  // a grouped product is flipped, with this many weight rows
 constexpr int kMaxStages = 16;
 constexpr int kSwizzleAlignment = 1024;
 

@@ -1,12 +1,12 @@
 // The warps that fill the stages of Hopper's GEMM, one for each operand.
 #pragma once
 
-#include "gemm/sm90/pipeline.cuh"
+#include "gemm/sm90/schedule.cuh"
 
 namespace qk::sm90 {
 
 // With kShared, other blocks of the cluster need the same rows, and all take turns to load a stage.
-template <Form kForm, bool kWeights, bool kShared>
+template <Form kForm, class Schedule, bool kWeights, bool kShared>
 QK_DEVICE void produce(const Params& params, uint32_t base) {
   constexpr bool kTall = kWeights != is_flipped(kForm);
   constexpr int kMatrices = kWeights && is_gated(kForm) ? 2 : 1;
@@ -86,11 +86,11 @@ QK_DEVICE void produce(const Params& params, uint32_t base) {
   }
 }
 
-template <Form kForm, bool kWeights>
+template <Form kForm, class Schedule, bool kWeights>
 QK_DEVICE void produce(const Params& params, uint32_t base) {
   const int sharers = kWeights ? params.plan.tokens.cluster : params.plan.weights.cluster;
-  sharers > 1 ? produce<kForm, kWeights, true>(params, base)
-              : produce<kForm, kWeights, false>(params, base);
+  sharers > 1 ? produce<kForm, Schedule, kWeights, true>(params, base)
+              : produce<kForm, Schedule, kWeights, false>(params, base);
 }
 
 }  // namespace qk::sm90

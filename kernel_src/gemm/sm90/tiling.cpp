@@ -28,11 +28,12 @@ Plan tiled(const GemmArgs& args, const Gpu& gpu, const Tiling& tiling) {
   weights = {tiling.flipped ? plan.width : tall, tiling.weight_cluster};
   weights.count = ceil_div(count_weight_tiles(args, weights.rows), weights.cluster);
   tokens = {tiling.flipped ? tall : plan.width, tiling.token_cluster};
-  tokens.count = ceil_div(args.m, tokens.rows * tokens.cluster);
-  // Tokens are shared out evenly.
-  const int token_tiles = tokens.count * tokens.cluster;
-  if (tiling.flipped) plan.group_rows = ceil_div(args.m, token_tiles * plan.warpgroups);
-  tokens.rows = tiling.flipped ? plan.warpgroups * plan.group_rows : ceil_div(args.m, token_tiles);
+  tokens.count = args.groups ? args.groups.count : ceil_div(args.m, tokens.rows * tokens.cluster);
+  if (!args.groups) {  // tokens are shared out evenly
+    const int tiles = tokens.count * tokens.cluster;
+    if (tiling.flipped) plan.group_rows = ceil_div(args.m, tiles * plan.warpgroups);
+    tokens.rows = tiling.flipped ? plan.warpgroups * plan.group_rows : ceil_div(args.m, tiles);
+  }
   plan.wide_rows = tiling.flipped ? weights.rows : tokens.rows;
   plan.cluster = weights.cluster * tokens.cluster;
   const int64_t count = int64_t(tokens.count) * weights.count;
@@ -128,9 +129,17 @@ Tiling forced_tiling(const GemmArgs& args, const Gpu& gpu) {
   return forced;
 }
 
+// The largest tile. Two blocks share a group's tokens, if the weights divide between them.
+Tiling grouped_tiling(const GemmArgs& args, const Gpu& gpu) {
+  const int width = args.gated ? kGroupedWidth / 2 : kGroupedWidth;
+  const bool in_pairs = count_weight_tiles(args, width) % 2 == 0 && gpu.resident_clusters[2] > 0;
+  return {true, width, kLargestGroups / kWgmmaRows, kWgmmaRows, in_pairs ? 2 : 1, 1};
+}
+
 }  // namespace
 
 Plan choose_tiling(const GemmArgs& args, const Gpu& gpu) {
+  if (args.groups) return tiled(args, gpu, grouped_tiling(args, gpu));
   const auto choose = forced_gemm_tiling >= 0 ? forced_tiling : remembered_tiling;
   return tiled(args, gpu, choose(with_rounded_tokens(args), gpu));
 }

@@ -1,0 +1,122 @@
+// From packed weights to the steps of a Format, for one instruction set. A `Block` is made from a
+// block's word, and unpacks runs of its codes.
+
+// To the nearest value of T.
+template <class T>
+QK_INLINE Floats round_to(Floats values) {
+  if constexpr (std::is_same_v<T, float>) {
+    return values;
+  } else if constexpr (std::is_same_v<T, BF16>) {
+    const Ints bits = Ints(values);
+    return Floats((bits + 0x7FFF + (bits >> 16 & 1)) & ~0xFFFF);
+  } else {
+    return round_to_f16(values);
+  }
+}
+
+// Rounding would carry some NaNs into the sign.
+QK_INLINE Floats splat_scale(float scale) { return splat(scale == scale ? scale : NAN); }
+
+template <class Packed, class Format>
+struct Block;
+
+template <class Format>
+struct Block<Fp8, Format> {
+  // In fp16's fields a code is 256 times too small.
+  const Floats scale;
+
+  QK_INLINE explicit Block(uint32_t word) : scale(splat_scale(bit_cast<float>(word) * 256)) {}
+
+  QK_INLINE void unpack(const char* codes, Floats* steps) const {
+    QK_UNROLL
+    for (int first = 0; first < kRun; first += 2 * kLanes) {
+      // The top bit of the exponent holds a copy of the sign. Only NaN carries into it.
+      const Shorts shifted = load_bytes(codes + first) << 7;
+      const Shorts halves = shifted ^ ((shifted + 0x80) & 0x4000);
+      const Floats low = widen_f16<0>(halves) * scale, high = widen_f16<1>(halves) * scale;
+      if constexpr (Format::kStep == kLanes) {
+        *steps++ = round_to<typename Format::Element>(low);
+        *steps++ = round_to<typename Format::Element>(high);
+      } else {
+        *steps++ = Format::round_step(low, high);
+      }
+    }
+  }
+};
+
+// It looks values up among the block's sixteen.
+template <class Format>
+struct Block<Int4, Format> {
+  static constexpr int kValues = 16, kColumnsInANibble = 8;
+  Floats table[kValues / kLanes];
+
+  QK_INLINE explicit Block(uint32_t word) {
+    QK_UNROLL
+    for (int i = 0; i < kValues / kLanes; ++i) {
+      const Ints levels = lane_numbers() + (i * kLanes - int(Int4::zero(word)));
+      const Floats values =
+          __builtin_convertvector(levels, Floats) * splat_scale(Int4::scale(word));
+      if constexpr (Format::kStep == kLanes) {
+        table[i] = round_to<typename Format::Element>(values);
+      } else {
+        table[i] = Format::round_step(values, values);
+      }
+    }
+  }
+
+  // A shuffle reads only the low bits of its indices.
+  QK_INLINE void unpack(const char* codes, Floats* steps) const {
+#if QK_VECTOR_BITS == 512
+    const __m512i run = _mm512_maskz_broadcast_i32x4(kAllLanes, load_as<__m128i>(codes));
+    if constexpr (Format::kStep == kRun) {
+      const Ints shifts = lane_numbers() & ~3;  // of a pair of columns
+      *steps = Floats(__builtin_shuffle(Shorts(table[0]), Shorts(Ints(run) >> shifts)));
+    } else {
+      const Ints values = Ints(_mm512_maskz_cvtepu16_epi32(kAllLanes, load_as<__m256i>(&run)));
+      const Ints shifts = lane_numbers() / kColumnsInANibble * 4;
+      steps[0] = __builtin_shuffle(table[0], values >> shifts);
+      steps[1] = __builtin_shuffle(table[0], values >> (shifts + 8));
+    }
+#elif QK_VECTOR_BITS == 256
+    const Ints values = Ints(_mm256_cvtepu16_epi32(load_as<__m128i>(codes)));
+    QK_UNROLL
+    for (int nibble = 0; nibble < 4; ++nibble) {
+      const __m256i index = __m256i(values >> 4 * nibble);
+      steps[nibble] = _mm256_blendv_ps(_mm256_permutevar8x32_ps(table[0], index),
+                                       _mm256_permutevar8x32_ps(table[1], index),
+                                       Floats(values << (28 - 4 * nibble)));
+    }
+#else
+    for (int column = 0; column < kRun; ++column) {
+      const int value = load_as<uint16_t>(codes + column % kColumnsInANibble * 2);
+      const int code = value >> column / kColumnsInANibble * 4 & 15;
+      steps[column / kLanes][column % kLanes] = table[code / kLanes][code % kLanes];
+    }
+#endif
+  }
+};
+
+// Columns `first` to `end` of a row, in whole runs. Meanwhile it fetches the same of the next row.
+template <class Packed, class Format>
+QK_CALL void unpack_row(const GemmArgs& args, int index, int64_t row, int first, int end,
+                        Floats* steps) {
+  constexpr int kRunBytes = kRun * Packed::kBits / 8, kRunSteps = kRun / Format::kStep;
+  const char* codes = args.b[index].at<char>(row, first / kRun * kRunBytes);
+  const uint32_t* words = args.scales[index].of_row<Packed>(row);
+  const int64_t stride = args.b[index].stride;
+  const int shift = args.block_shift, whole_end = Packed::kHasWholeRuns ? end : end - kRun + 1;
+  __builtin_prefetch(args.scales[index].of_row<Packed>(row + 2));
+  int column = first;
+  while (column < whole_end) {
+    const Block<Packed, Format> block(words[column >> shift]);
+    const int64_t stop = std::min<int64_t>(whole_end, int64_t((column >> shift) + 1) << shift);
+    for (; column < stop; column += kRun, codes += kRunBytes, steps += kRunSteps) {
+      __builtin_prefetch(codes + stride);
+      block.unpack(codes, steps);
+    }
+  }
+  if (column >= end) return;
+  char padded[kRunBytes] = {};
+  std::copy_n(codes, (end - column) * Packed::kBits / 8, padded);
+  Block<Packed, Format>(words[column >> shift]).unpack(padded, steps);
+}
