@@ -5,7 +5,7 @@ import sys
 
 import qwen3_kernels as qk
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer, TextStreamer
 
 
 def main() -> None:
@@ -20,8 +20,8 @@ def main() -> None:
     options = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = qk.from_pretrained(options.model).to(device)
     messages = []
     print("Ctrl-D ends the chat.\n> ", end="", flush=True)
     for line in sys.stdin:

@@ -69,13 +69,34 @@ def attention():
         Ragged([(1, 1600)] + [(1, 9)] * (rows - 1), (8, 8), 128, dtype, 256, device="cuda").attend()
 
 
+def packed():
+    for format in ("fp8", "int4"):
+        for n, k in [(136, 256), (9, 75)]:
+            weight = qk.quantize(new(n, k), format)
+            for m in (1, 17, 40, 130):
+                qk.gemm_add(new(m, k), weight, new(m, n), new(n))
+                qk.gemm_qkv(new(m, k), weight, weight, weight)
+                qk.gemm_swiglu(new(m, k), weight, weight)
+
+
+def experts():
+    for hidden, width in [(128, 64), (67, 21)]:
+        plain = new(8, 2 * width, hidden), new(8, hidden, width)
+        for stacks in plain, *([qk.quantize(w, f) for w in plain] for f in ("fp8", "int4")):
+            for tokens in (1, 9, 90, 200, 700):
+                ids, weights = qk.route(new(tokens, 8), 2, normalize=tokens > 9)
+                ids[tokens // 2 :: 50, 0] = -1
+                qk.experts(new(tokens, hidden), *stacks, ids, weights)
+
+
 def generate():
-    from .models import prompts, small_qwen3, with_lora  # slow to import in a sanitizer
+    from .models import prompts, small_moe, small_qwen3, with_lora  # slow to import in a sanitizer
 
     options = {"do_sample": True, "min_new_tokens": 2, "presence_penalty": 1.0}
     model, inputs = small_qwen3("cuda", torch.bfloat16), prompts([30, 7], "cuda")
     ends = {"max_new_tokens": 6, "eos_token_id": list(range(1, 200))}
     qk.generate(model, **inputs, **options, **ends, num_return_sequences=2)
+    qk.generate(small_moe("cuda", torch.bfloat16), **inputs, max_new_tokens=3)
     for sizes in ({}, {"intermediate_size": 75}):
         adapted = qk.patch(with_lora(small_qwen3("cuda", torch.float16, **sizes)))
         adapted.generate(**inputs, max_new_tokens=2)

@@ -36,6 +36,19 @@ def small_qwen3(device, dtype=torch.float32, model_type="qwen3", **overrides):
     return model.to(device)
 
 
+def small_moe(device, dtype=torch.float32, **overrides):
+    """Its middle layer is dense."""
+    settings = {
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 128,
+        "norm_topk_prob": True,
+    }
+    return small_qwen3(device, dtype, "qwen3_moe", **settings | overrides)
+
+
 def prompts(lengths, device):
     """A left-padded batch, as a tokenizer would give it."""
     longest = max(lengths)

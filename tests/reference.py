@@ -25,6 +25,31 @@ def swiglu(a, gate_weight, up_weight):
     return exact, 1.1 * gate_slack * (up.abs() + up_slack) + F.silu(gate).abs() * up_slack
 
 
+def route(logits, top_k, normalize=True):
+    ids = logits.double().argsort(dim=-1, descending=True, stable=True)[..., :top_k]
+    weights = logits.double().softmax(-1).gather(-1, ids)
+    return ids, weights / weights.sum(-1, keepdim=True) if normalize else weights
+
+
+def experts(x, gate_up, down, ids, weights):
+    """The gated values and each expert's output are stored in x's dtype, which the slack covers."""
+    info = torch.finfo(x.dtype)
+
+    def stored(exact, slack):
+        return slack + info.eps / 2 * (exact.abs() + slack).clamp(min=info.tiny)
+
+    total, total_slack = (x.new_zeros(x.shape, dtype=torch.float64) for _ in range(2))
+    for expert in ids.unique().tolist():
+        tokens, places = (ids == expert).nonzero(as_tuple=True)
+        gated, gated_slack = swiglu(x[tokens], *gate_up[expert].chunk(2))
+        output, slack = gemm(gated, down[expert])
+        slack = stored(output, slack + stored(gated, gated_slack) @ down[expert].double().abs().T)
+        shares = weights[tokens, places, None].double()
+        total = total.index_add(0, tokens, shares * output)
+        total_slack = total_slack.index_add(0, tokens, shares.abs() * slack)
+    return total, total_slack.detach()
+
+
 def norm_rope(x, weight, cos, sin, eps=1e-6):
     normed = x.double() if weight is None else rmsnorm(x, weight, eps)[0]
     first, second = normed.chunk(2, -1)

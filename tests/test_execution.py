@@ -145,7 +145,9 @@ def test_attention_sees_what_the_kernel_before_wrote(cuda, rows):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-@pytest.mark.parametrize("part", ["rmsnorm", "gemm", "sampling", "attention", "generate"])
+@pytest.mark.parametrize(
+    "part", ["rmsnorm", "gemm", "packed", "experts", "sampling", "attention", "generate"]
+)
 def test_compute_sanitizer(cuda, tool, part, monkeypatch):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")

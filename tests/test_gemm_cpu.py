@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from . import reference, test_attention
+from . import reference, test_attention, test_quantized
 from .helpers import FLOATS, assert_rounded, assert_same_bits, randn, shifted
 from .package import ROOT, qk
 
@@ -158,7 +158,9 @@ def python_with_cap(cap, *arguments):
 @pytest.mark.parametrize("cap", list(LANES)[: list(LANES).index(CHOSEN)])
 def test_lesser_instruction_sets(cap):
     attention = f"{test_attention.__file__}::test_ragged_queries_over_pages[cpu]"
-    run = python_with_cap(cap, "-m", "pytest", __file__, attention, "-k", "not instruction_set")
+    packed = test_quantized.__file__
+    chosen = "not instruction_set and not cuda and (not test_quantized or fp64 or batch or code)"
+    run = python_with_cap(cap, "-m", "pytest", __file__, attention, packed, "-k", chosen)
     assert run.returncode == 0, run.stdout
 
 

@@ -401,12 +401,12 @@ def other_model(name, **settings):
 
 REFUSED_MODELS = {
     "architecture GemmaForCausalLM": lambda model: other_model("gemma"),
-    "MoE": lambda model: other_model("qwen3_moe", num_experts=2, num_experts_per_tok=1),
+    "architecture MixtralForCausalLM": lambda model: other_model("mixtral"),
     "sliding-window": lambda model: other_model(
         "qwen3", use_sliding_window=True, max_window_layers=0
     ),
-    "quantised weights": lambda model: setattr(
-        model.config, "quantization_config", {"quant_method": "fp8"}
+    r"quantised weights \(awq\)": lambda model: setattr(
+        model.config, "quantization_config", {"quant_method": "awq"}
     ),
     "offloaded .*lm_head.weight is on meta": lambda model: model.lm_head.to("meta") and None,
     "several dtypes": lambda model: model.model.norm.half() and None,

@@ -6,9 +6,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from .checkpoints import compressed_tensors, write_checkpoints
 from .helpers import assert_same_bits
 from .models import DETAILED, forced_logits, passages
-from .package import qk
+from .package import ROOT, qk
 
 pytestmark = pytest.mark.download
 
@@ -54,3 +55,37 @@ def test_bf16_is_as_close_to_fp32_as_transformers_and_the_same_alone(chats):
     ids = inputs["input_ids"][1, inputs["attention_mask"][1] != 0][None]
     alone = qk.generate(rounded, ids, attention_mask=torch.ones_like(ids), **options)
     assert_same_bits(torch.cat(alone.logits), ours[1])
+
+
+def by_quantize(format):
+    """Only the values are used."""
+    return {}, lambda weight: ({}, qk.quantize(weight, format).dequantize())
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "most_divergence"),
+    [
+        ("quantize, fp8", lambda: by_quantize("fp8"), 0.05),
+        ("quantize, int4", lambda: by_quantize("int4"), 1),
+        ("symmetric, 64", lambda: compressed_tensors(group_size=64), 1),
+        ("asymmetric, 32", lambda: compressed_tensors(group_size=32, symmetric=False), 1),
+    ],
+)
+def test_what_packing_costs_in_accuracy(chats, tmp_path, name, format, most_divergence):
+    """With -s it prints the figures. A product with packed weights is that with their values."""
+    tokenizer, model, _ = chats
+    text = " ".join((ROOT / "LICENSE").read_text().split())
+    ids = tokenizer(text, return_tensors="pt").input_ids[0, :1024].view(4, 256)
+    plain = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
+    packed, values = write_checkpoints(plain, tmp_path, format())
+    ours = qk.from_pretrained(values if name.startswith("quantize") else packed, fp32_logits=True)
+    with torch.no_grad():
+        exact, found = model(ids, labels=ids), ours(ids, labels=ids)
+    p, q = exact.logits.log_softmax(-1), found.logits.log_softmax(-1)
+    divergence = (p.exp() * (p - q)).sum(-1).mean()
+    same = (p.argmax(-1) == q.argmax(-1)).float().mean()
+    print(
+        f"\n{name}: KL {divergence:.3f}, same best token {same:.1%}, "
+        f"perplexity {found.loss.exp():.2f} from {exact.loss.exp():.2f}"
+    )
+    assert 0 < divergence < most_divergence

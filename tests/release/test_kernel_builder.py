@@ -107,7 +107,7 @@ def test_ci_test(source, variant, nix_packages):
 
 def test_the_operations(variant):
     """The other tests are mostly of Python code, which no compiler changes."""
-    operations = "attention", "gemm", "gemm_cpu", "rmsnorm", "sampling"
+    operations = "attention", "experts", "gemm", "gemm_cpu", "quantized", "rmsnorm", "sampling"
     files = [f"test_{name}.py" for name in (*operations, "same_bits", "loading")]
     run_tests_against(variant, "-k", " or ".join(files))
 

@@ -53,9 +53,9 @@ def test_cuda_builds_lose_no_cpu_code():
 
 
 def test_the_package_imports_only_torch():
-    """But for the folder that serves transformers' models, whose callers have that loaded."""
+    """But for the folder that serves transformers' models, whose callers have these loaded."""
     for path in PACKAGE_SOURCES:
-        allowed = {"torch", "transformers"} if "_transformers" in path.parts else {"torch"}
+        allowed = {"torch", *(("transformers", "safetensors") * ("_transformers" in path.parts))}
         assert outside_imports(ast.walk(parse(path))) <= allowed, path
 
 

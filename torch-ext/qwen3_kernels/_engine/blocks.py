@@ -1,11 +1,12 @@
 """Weights as the kernels take them: cast, and with the projections of one input side by side."""
 
-from typing import Any, NamedTuple, Optional
+from typing import Any, NamedTuple, Optional, Union
 
 import torch
 from torch import Tensor
 
-from .weights import Body, Layer, Linear, Norm, Weights
+from .._functional.quantized import QuantizedWeight, Weight
+from .weights import Body, Layer, Linear, Mixture, Mlp, Norm, Weights
 
 _VECTOR_BYTES = 16
 _RANK_MULTIPLE = _VECTOR_BYTES // 2
@@ -14,7 +15,7 @@ _RANK_MULTIPLE = _VECTOR_BYTES // 2
 class Product(NamedTuple):
     """With adapters, the last weight is their `down`. The launch of the others computes it too."""
 
-    weights: tuple[Tensor, ...]
+    weights: tuple[Weight, ...]
     bias: Optional[Tensor]  # of all weights, end to end
     up: Optional[Tensor]  # scaled, from all adapters to all outputs
 
@@ -28,14 +29,26 @@ class Scoring(NamedTuple):
     scale: float
 
 
+class Gated(NamedTuple):
+    gate_up: Product
+    down: Product
+
+
+class Experts(NamedTuple):
+    router: Product
+    top_k: int
+    normalizes: bool
+    gate_up: Weight  # with its adapters added, like `down`
+    down: Weight
+
+
 class Block(NamedTuple):
     attention_norm: Norm
     qkv: Product
     scoring: Scoring
     o: Product
     mlp_norm: Norm
-    gate_up: Product
-    down: Product
+    mlp: Union[Gated, Experts]
 
 
 class Model(NamedTuple):
@@ -54,7 +67,7 @@ def prepare_model(weights: Weights) -> Model:
     body, dtype = weights.body, weights.body.dtype
     head = _join(dtype, weights.head)
     is_tied = weights.embedding is weights.head.weight
-    embedding = head.weights[0] if is_tied else weights.embedding.to(dtype)
+    embedding: Any = head.weights[0] if is_tied else weights.embedding.to(dtype)
     blocks = [prepare_block(layer, dtype) for layer in body.layers]
     return Model(embedding, blocks, cast_norm(body.norm, dtype), head, body)
 
@@ -70,9 +83,22 @@ def prepare_block(layer: Layer, dtype: torch.dtype) -> Block:
         Scoring(q_weight, k_weight, eps, layer.scale),
         _join(dtype, layer.o),
         cast_norm(layer.mlp_norm, dtype),
-        _join(dtype, layer.gate, layer.up),
-        _join(dtype, layer.down),
+        _prepare_mlp(layer.mlp, dtype),
     )
+
+
+def _prepare_mlp(mlp: Union[Mlp, Mixture], dtype: torch.dtype) -> Union[Gated, Experts]:
+    if isinstance(mlp, Mlp):
+        return Gated(_join(dtype, mlp.gate, mlp.up), _join(dtype, mlp.down))
+    stacks = _merge(dtype, mlp.gate_up), _merge(dtype, mlp.down)
+    return Experts(_join(dtype, mlp.router), mlp.top_k, mlp.normalizes, *stacks)
+
+
+def _merge(dtype: torch.dtype, stack: Linear) -> Weight:
+    weight: Any = stack.weight.to(dtype)
+    for down, up, scale in stack.adapters:
+        weight = torch.baddbmm(weight, up.to(dtype), down.to(dtype), alpha=scale)
+    return weight
 
 
 def cast_norm(norm: Norm, dtype: torch.dtype) -> Norm:
@@ -89,7 +115,10 @@ def _join(dtype: torch.dtype, *linears: Linear) -> Product:
         weights, biases = (*weights, down), (*biases, None)
     if all(bias is None for bias in biases):
         return Product(weights, None, up)
-    parts = [w.new_zeros(len(w)) if b is None else b.to(dtype) for w, b in zip(weights, biases)]
+    parts = [
+        torch.zeros(len(weight), dtype=dtype, device=weight.device) if b is None else b.to(dtype)
+        for weight, b in zip(weights, biases)
+    ]
     return Product(weights, torch.cat(parts), up)
 
 
@@ -117,8 +146,12 @@ def _is_aligned(parts: tuple[Any, ...]) -> bool:
         if isinstance(part, tuple):
             if not _is_aligned(part):
                 return False
+        elif isinstance(part, QuantizedWeight):
+            is_whole = part.columns % _VECTOR_BYTES == 0 and part.scales.is_contiguous()
+            if not is_whole or not _is_aligned((part.codes,)):
+                return False
         elif isinstance(part, Tensor):
-            row_bytes = part.stride(0) * part.itemsize if part.ndim > 1 else 0
+            row_bytes = part.shape[-1] * part.itemsize if part.ndim > 1 else 0
             if not part.is_contiguous() or (part.data_ptr() | row_bytes) % _VECTOR_BYTES:
                 return False
     return True

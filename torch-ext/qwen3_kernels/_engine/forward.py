@@ -30,6 +30,7 @@ class Forward:
         """`extend_cache` gets each layer's new keys and values, and its index."""
         self._body, self._packing = body, packing
         self._past, self._extend_cache = past, extend_cache
+        self.router_logits: list[Tensor] = []  # packed, of the layers that `states` has run
         rope = body.rope
         frequencies = (
             rope.frequencies_at(packing.highest_position)
@@ -48,10 +49,11 @@ class Forward:
         for index, layer in enumerate(self._body.layers):
             yield hidden
             run = partial(self._run_layer, index)
-            hidden = layer.checkpoint(run, hidden) if layer.checkpoint else run(hidden)
+            hidden, logits = layer.checkpoint(run, hidden) if layer.checkpoint else run(hidden)
+            self.router_logits += [] if logits is None else [logits]
         yield self._kernels.norm("normed", hidden, cast_norm(self._body.norm, hidden.dtype))
 
-    def _run_layer(self, index: int, hidden: Tensor) -> Tensor:
+    def _run_layer(self, index: int, hidden: Tensor) -> tuple[Tensor, Optional[Tensor]]:
         with torch.autocast(hidden.device.type, enabled=False):
             block = prepare_block(self._body.layers[index], hidden.dtype)
             return run_layer(

@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._functional.experts import add_experts, route
 from .._functional.library import below_autograd
+from .._functional.quantized import Weight, save_operands, saved_operands
+from .blocks import Experts
 from .layer import Kernels
 from .weights import Norm
 
@@ -22,9 +25,9 @@ class _WithFormula(torch.autograd.Function):
     """It keeps only its inputs. The backward runs the formula on them, and differentiates that."""
 
     @staticmethod
-    def forward(ctx: Any, ours: Formula, formula: Formula, *inputs: Optional[Tensor]) -> Any:
+    def forward(ctx: Any, ours: Formula, formula: Formula, *inputs: Optional[Weight]) -> Any:
         ctx.formula = formula
-        ctx.save_for_backward(*inputs)
+        save_operands(ctx, *inputs)
         ctx.set_materialize_grads(False)
         with below_autograd():
             return ours(*inputs)
@@ -32,7 +35,7 @@ class _WithFormula(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Optional[Tensor]) -> tuple[Optional[Tensor], ...]:
         _refuse_second_derivative()
-        needs, saved = ctx.needs_input_grad[2:], ctx.saved_tensors
+        needs, saved = ctx.needs_input_grad[2:], saved_operands(ctx)
         inputs = [t.detach().requires_grad_() if need else t for t, need in zip(saved, needs)]
         with torch.enable_grad(), torch.autocast(saved[0].device.type, enabled=False):
             outputs = ctx.formula(*inputs)
@@ -49,7 +52,7 @@ class _WithFormula(torch.autograd.Function):
         return None, None, *(next(found) if need else None for need in needs)
 
 
-def with_formula(ours: Formula, formula: Formula, *inputs: Optional[Tensor]) -> Any:
+def with_formula(ours: Formula, formula: Formula, *inputs: Optional[Weight]) -> Any:
     """`ours(*inputs)`, with the gradients of `formula(*inputs)`."""
     return _WithFormula.apply(ours, formula, *inputs)
 
@@ -64,16 +67,16 @@ class _Products(torch.autograd.Function):
         x: Tensor,
         bias: Optional[Tensor],
         residual: Optional[Tensor],
-        *weights: Tensor,
+        *weights: Weight,
     ) -> Tensor:
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[4:]) else None, *weights)
+        save_operands(ctx, x if any(ctx.needs_input_grad[4:]) else None, *weights)
         with below_autograd():
             return ours(x, weights, bias, residual)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Optional[Tensor], ...]:
         _refuse_second_derivative()
-        x, *weights = ctx.saved_tensors
+        x, *weights = saved_operands(ctx)
         _, needs_x, needs_bias, needs_residual, *needs = ctx.needs_input_grad
         parts, of_x = grad.split([len(weight) for weight in weights], 1), None
         with torch.autocast(grad.device.type, enabled=False):
@@ -103,7 +106,7 @@ class Differentiable(Kernels):
         self,
         name: str,
         x: Tensor,
-        weights: tuple[Tensor, ...],
+        weights: tuple[Weight, ...],
         bias: Optional[Tensor],
         residual: Optional[Tensor] = None,
     ) -> Tensor:
@@ -111,7 +114,7 @@ class Differentiable(Kernels):
             lambda *args: Kernels.product(self, name, *args), x, bias, residual, *weights
         )
 
-    def swiglu(self, name: str, x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    def swiglu(self, name: str, x: Tensor, gate: Weight, up: Weight) -> Tensor:
         return with_formula(
             lambda *inputs: Kernels.swiglu(self, name, *inputs),
             lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up),
@@ -119,6 +122,12 @@ class Differentiable(Kernels):
             gate,
             up,
         )
+
+    def experts(
+        self, name: str, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor
+    ) -> Tensor:
+        chosen = route(logits, experts.top_k, normalize=experts.normalizes)
+        return add_experts(x, experts.gate_up, experts.down, *chosen, residual)
 
     def combine(self, name: str, first: Tensor, second: Tensor, gates: bool) -> Tensor:
         if not gates:  # torch's sum is rounded once too

@@ -5,12 +5,14 @@ from typing import Callable, Optional
 import torch
 from torch import Tensor
 
-from .._functional.gemm import gemm_into, qkv_into, swiglu_into
+from .._functional.experts import experts_into
+from .._functional.gemm import multiply_into
 from .._functional.library import ops
-from .blocks import Block, Product
+from .._functional.quantized import Weight, share_a_launch
+from .blocks import Block, Experts, Gated, Product
 from .weights import Norm
 
-_rmsnorm, _combine = ops.rmsnorm.default._op, ops.combine.default._op
+_rmsnorm, _combine, _route = (op.default._op for op in (ops.rmsnorm, ops.combine, ops.route))
 
 _WEIGHTS_IN_A_LAUNCH = 3
 
@@ -38,7 +40,7 @@ class Kernels:
         self,
         name: str,
         x: Tensor,
-        weights: tuple[Tensor, ...],
+        weights: tuple[Weight, ...],
         bias: Optional[Tensor],
         residual: Optional[Tensor] = None,
     ) -> Tensor:
@@ -47,8 +49,19 @@ class Kernels:
         _multiply(out, x, weights, bias, residual)
         return out
 
-    def swiglu(self, name: str, x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-        swiglu_into(out := self.buffer(name, gate.shape[0]), x, gate, up)
+    def swiglu(self, name: str, x: Tensor, gate: Weight, up: Weight) -> Tensor:
+        multiply_into(out := self.buffer(name, gate.shape[0]), x, (gate, up), True, None, None)
+        return out
+
+    def experts(
+        self, name: str, x: Tensor, logits: Tensor, experts: Experts, residual: Tensor
+    ) -> Tensor:
+        """`logits` are the router's."""
+        ids = self.buffer("ids", experts.top_k, dtype=torch.int64)
+        shares = self.buffer("shares", experts.top_k, dtype=torch.float32)
+        _route(ids, shares, logits, experts.normalizes)
+        out = self.buffer(name, x.shape[1])
+        experts_into(out, x, experts.gate_up, experts.down, ids, shares, residual)
         return out
 
     def combine(self, name: str, first: Tensor, second: Tensor, gates: bool) -> Tensor:
@@ -60,16 +73,12 @@ class Kernels:
 def _multiply(
     out: Tensor,
     x: Tensor,
-    weights: tuple[Tensor, ...],
+    weights: tuple[Weight, ...],
     bias: Optional[Tensor],
     residual: Optional[Tensor],
 ) -> None:
-    if len(weights) == 1:
-        gemm_into(out, x, weights[0], bias, residual)
-    elif len(weights) <= _WEIGHTS_IN_A_LAUNCH:
-        qkv_into(
-            out, x, weights[0], weights[1], weights[2] if weights[2:] else weights[0][:0], bias
-        )
+    if len(weights) == 1 or (len(weights) <= _WEIGHTS_IN_A_LAUNCH and share_a_launch(weights)):
+        multiply_into(out, x, weights, False, bias, residual)
     else:
         cut = -len(weights[-1])
         _multiply(out[:, :cut], x, weights[:-1], None if bias is None else bias[:cut], None)
@@ -78,18 +87,24 @@ def _multiply(
 
 def run_layer(
     kernels: Kernels, block: Block, hidden: Tensor, attend: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """`attend` takes q, k and v side by side."""
+) -> tuple[Tensor, Optional[Tensor]]:
+    """Returns its output, and its router's logits. `attend` takes q, k and v side by side."""
     normed = kernels.norm("normed", hidden, block.attention_norm)
     attended = attend(_project(kernels, "qkv", normed, block.qkv))
     between = _add_projection(kernels, "between", hidden, attended, block.o)
     normed = kernels.norm("normed", between, block.mlp_norm)
-    if block.gate_up.up is None:
-        gated = kernels.swiglu("gated", normed, *block.gate_up.weights)
-    else:
-        gate, up = _project(kernels, "gate_up", normed, block.gate_up).chunk(2, 1)
-        gated = kernels.combine("gated", gate, up, gates=True)
-    return _add_projection(kernels, "hidden", between, gated, block.down)
+    if isinstance(block.mlp, Gated):
+        gated = _gate(kernels, normed, block.mlp.gate_up)
+        return _add_projection(kernels, "hidden", between, gated, block.mlp.down), None
+    logits = _project(kernels, "router", normed, block.mlp.router)
+    return kernels.experts("hidden", normed, logits, block.mlp, between), logits
+
+
+def _gate(kernels: Kernels, x: Tensor, product: Product) -> Tensor:
+    if product.up is None and share_a_launch(product.weights):
+        return kernels.swiglu("gated", x, *product.weights)
+    gate, up = _project(kernels, "gate_up", x, product).chunk(2, 1)
+    return kernels.combine("gated", gate, up, gates=True)
 
 
 def _project(kernels: Kernels, name: str, x: Tensor, product: Product) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from .._functional.gemm import gemm_into
+from .._functional.gemm import multiply_into
 from .._functional.library import ops
 from .blocks import Model, Scoring
 from .cache import Cache, Dense
@@ -84,7 +84,7 @@ class Step:
         attention = Attention(self._kernels, self._model.body, tokens)
         hidden = attention.embed(self._frequencies, self._cache.pages.size)
         for block, cached in zip(self._model.blocks, self._cache.layers):
-            hidden = run_layer(
+            hidden, _ = run_layer(
                 self._kernels, block, hidden, partial(attention, block.scoring, cached)
             )
         return hidden
@@ -99,4 +99,4 @@ class Step:
 def write_logits(logits: Tensor, model: Model, hidden: Tensor) -> None:
     """From the last layer's output, which it overwrites."""
     ops.rmsnorm.default(hidden, hidden, *model.norm)
-    gemm_into(logits, hidden, model.head.weights[0], model.head.bias, None)
+    multiply_into(logits, hidden, model.head.weights, False, model.head.bias, None)

@@ -1,9 +1,11 @@
 """All that the step reads of a model. The tensors are the model's own, on one device."""
 
-from typing import Any, Callable, NamedTuple, Optional
+from typing import Any, Callable, NamedTuple, Optional, Union
 
 import torch
 from torch import Tensor
+
+from .._functional.quantized import Weight
 
 
 class Adapter(NamedTuple):
@@ -15,7 +17,7 @@ class Adapter(NamedTuple):
 
 
 class Linear(NamedTuple):
-    weight: Tensor
+    weight: Weight
     bias: Optional[Tensor]
     adapters: tuple[Adapter, ...] = ()
 
@@ -23,6 +25,22 @@ class Linear(NamedTuple):
 class Norm(NamedTuple):
     weight: Tensor
     eps: float
+
+
+class Mlp(NamedTuple):
+    gate: Linear  # with no bias, like `up`
+    up: Linear
+    down: Linear
+
+
+class Mixture(NamedTuple):
+    """None of its parts has a bias."""
+
+    router: Linear
+    top_k: int
+    normalizes: bool
+    gate_up: Linear  # of stacks, with a matrix for each expert, like `down`
+    down: Linear
 
 
 class Layer(NamedTuple):
@@ -35,9 +53,7 @@ class Layer(NamedTuple):
     scale: float  # of the attention scores
     o: Linear
     mlp_norm: Norm
-    gate: Linear  # with no bias, like `up`
-    up: Linear
-    down: Linear
+    mlp: Union[Mlp, Mixture]
     # Called as checkpoint(function, hidden), if the layer's activations are not to be kept.
     checkpoint: Optional[Callable[..., Any]]
 

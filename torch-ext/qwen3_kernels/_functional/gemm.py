@@ -1,6 +1,7 @@
 """Products with a weight matrix, as in F.linear, and their fused forms."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Optional
 
 import torch
@@ -10,11 +11,19 @@ from torch._C import _is_any_autocast_enabled
 
 from .library import below_autograd, ops
 from .native import check_out, distinct, is_direct, kernel_or_torch, needs_grad
+from .quantized import (
+    QuantizedWeight,
+    Weight,
+    check_columns,
+    save_operands,
+    saved_operands,
+    share_a_launch,
+)
 
 
 def gemm(
     a: Tensor,
-    b: Tensor,
+    b: Weight,
     bias: Optional[Tensor] = None,
     *,
     out: Optional[Tensor] = None,
@@ -24,13 +33,18 @@ def gemm(
 
     `out_dtype=torch.float32` returns the accumulator unrounded. Follows autocast as F.linear does.
     """
-    if out is out_dtype is None and is_direct(a, b, bias) and not _is_any_autocast_enabled():
+    if (
+        out is out_dtype is None
+        and type(b) is not QuantizedWeight
+        and is_direct(a, b, bias)
+        and not _is_any_autocast_enabled()
+    ):
         # The common call, with the least work for the host.
         out = a.new_empty(size=_shape(a, b))
         with below_autograd():
-            gemm_into(out, a, b, bias, None)
+            _gemm_or_torch(out, a, b, bias, None)
         return out
-    a, b, bias = _autocast(a, b, bias)
+    a, b, bias = follow_autocast(a, b, bias)
     dtype = out_dtype or a.dtype
     if dtype != a.dtype and dtype != torch.float32:
         raise RuntimeError(f"out_dtype must be None, {a.dtype} or torch.float32, got {out_dtype}")
@@ -38,71 +52,112 @@ def gemm(
         return _product(a, b, bias, None, dtype)
     if out.dtype != dtype:
         raise RuntimeError(f"out must be {dtype} (see out_dtype), got {out.dtype}")
-    check_out(out, a, b, bias)
-    _gemm_into(out, a, b, bias, None)
+    check_out(out, a, bias, b)
+    _product_into(out, a, b, bias, None)
     return out
 
 
-def gemm_add(a: Tensor, b: Tensor, residual: Tensor, bias: Optional[Tensor] = None) -> Tensor:
+def gemm_add(a: Tensor, b: Weight, residual: Tensor, bias: Optional[Tensor] = None) -> Tensor:
     """Returns `residual + gemm(a, b, bias)`, rounded once."""
-    a, b, bias, residual = _autocast(a, b, bias, residual)
+    a, b, bias, residual = follow_autocast(a, b, bias, residual)
     return _product(a, b, bias, residual, a.dtype)
 
 
 def gemm_qkv(
-    a: Tensor, q_weight: Tensor, k_weight: Tensor, v_weight: Tensor, bias: Optional[Tensor] = None
+    a: Tensor, q_weight: Weight, k_weight: Weight, v_weight: Weight, bias: Optional[Tensor] = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns `gemm(a, w)` for each of three weights, from one launch, as views of one tensor.
 
     `bias` holds the three biases end to end.
     """
-    a, bias, *weights = _autocast(a, bias, q_weight, k_weight, v_weight)
+    a, bias, *weights = follow_autocast(a, bias, q_weight, k_weight, v_weight)
     sizes = [weight.shape[:1].numel() for weight in weights]
-    if needs_grad(a, bias, *weights):
+    is_packed = any(isinstance(weight, QuantizedWeight) for weight in weights)
+    if is_packed and (needs_grad(a, bias, *weights) or not share_a_launch(weights)):
+        biases = [None] * 3 if bias is None else bias.split(sizes)
+        out = torch.cat([gemm(a, weight, part) for weight, part in zip(weights, biases)], -1)
+    elif needs_grad(a, bias, *weights):
         out = gemm(a, torch.cat(weights), bias)
     else:
         out = a.new_empty((*a.shape[:-1], sum(sizes)))
-        _qkv_into(out, a, weights[0], weights[1], weights[2], bias)
+        if is_packed:
+            named = dict(zip(("q_weight", "k_weight", "v_weight"), weights))
+            _checked_packed_into(out, a, named, False, bias, None)
+        else:
+            _qkv_into(out, a, weights[0], weights[1], weights[2], bias)
     q, k, v = out.split(sizes, -1)
     return q, k, v
 
 
-def gemm_swiglu(a: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
+def gemm_swiglu(a: Tensor, gate_weight: Weight, up_weight: Weight) -> Tensor:
     """Returns `silu(gemm(a, gate_weight)) * gemm(a, up_weight)` from one launch, rounded once."""
-    a, gate_weight, up_weight = _autocast(a, gate_weight, up_weight)
+    a, gate_weight, up_weight = follow_autocast(a, gate_weight, up_weight)
+    if not share_a_launch([gate_weight, up_weight]):
+        gate, up = (gemm(a, weight, out_dtype=torch.float32) for weight in (gate_weight, up_weight))
+        if gate.shape != up.shape:
+            raise RuntimeError(f"up_weight must be like gate_weight, got {list(up_weight.shape)}")
+        return (F.silu(gate) * up).to(a.dtype)
     if needs_grad(a, gate_weight, up_weight):
         return _SwiGLU.apply(*distinct(a, gate_weight, up_weight))
     return _swiglu(a, gate_weight, up_weight)
 
 
-def _autocast(a: Tensor, *others: Optional[Tensor]) -> tuple[Any, ...]:
+def follow_autocast(a: Tensor, *others: Optional[Weight]) -> tuple[Any, ...]:
+    """Packed weights also follow `a`, since they have any dtype that they are unpacked to."""
     device = "cuda" if a.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device):
-        return a, *others
-    dtype = torch.get_autocast_dtype(device)
-    eligible = (torch.float16, torch.bfloat16, torch.float32)
-    return tuple(t.to(dtype) if t is not None and t.dtype in eligible else t for t in (a, *others))
+    operands: tuple[Any, ...] = a, *others
+    if torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        eligible = (torch.float16, torch.bfloat16, torch.float32)
+        operands = tuple(
+            t.to(dtype) if t is not None and t.dtype in eligible else t for t in operands
+        )
+    dtype = operands[0].dtype
+    return tuple([t.to(dtype) if isinstance(t, QuantizedWeight) else t for t in operands])
 
 
-def _shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+def _shape(a: Tensor, b: Weight) -> tuple[int, ...]:
     """The result's. Slicing a tuple, and giving it to new_empty by name, each save host time."""
     return (*a.shape,)[:-1] + (*b.shape,)[:1]
 
 
 def _product(
-    a: Tensor, b: Tensor, bias: Optional[Tensor], residual: Optional[Tensor], dtype: torch.dtype
+    a: Tensor, b: Weight, bias: Optional[Tensor], residual: Optional[Tensor], dtype: torch.dtype
 ) -> Tensor:
     if needs_grad(a, b, bias, residual):
         return _Product.apply(*distinct(a, b, bias, residual), dtype)
     out = a.new_empty(size=_shape(a, b), dtype=dtype)
-    _gemm_into(out, a, b, bias, residual)
+    _product_into(out, a, b, bias, residual)
     return out
 
 
-def _swiglu(a: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
+def _product_into(
+    out: Tensor, a: Tensor, b: Weight, bias: Optional[Tensor], residual: Optional[Tensor]
+) -> None:
+    if isinstance(b, QuantizedWeight):
+        _checked_packed_into(out, a, {"b": b}, False, bias, residual)
+    else:
+        _gemm_into(out, a, b, bias, residual)
+
+
+def _swiglu(a: Tensor, gate_weight: Weight, up_weight: Weight) -> Tensor:
     out = a.new_empty(size=_shape(a, gate_weight))
-    _swiglu_into(out, a, gate_weight, up_weight)
+    if isinstance(gate_weight, QuantizedWeight):
+        named = {"gate_weight": gate_weight, "up_weight": up_weight}
+        _checked_packed_into(out, a, named, True, None, None)
+    else:
+        _swiglu_into(out, a, gate_weight, up_weight)
     return out
+
+
+def _checked_packed_into(out: Tensor, a: Tensor, weights: dict[str, Any], *others: Any) -> None:
+    for name, weight in weights.items():
+        check_columns(name, weight, a.shape[-1:])
+    _packed_into(out, a, *_taken_apart(list(weights.values())), *others)
+
+
+def _taken_apart(weights: Sequence[Any]) -> tuple[list[Tensor], list[Tensor], int]:
+    return [w.codes for w in weights], [w.scales for w in weights], weights[0].block
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
@@ -126,43 +181,71 @@ def _sums(a: Tensor, b: Tensor) -> Tensor:
     return sums.view(*a.shape[:-1], len(b))
 
 
-def gemm_into(
-    out: Tensor, a: Tensor, b: Tensor, bias: Optional[Tensor], residual: Optional[Tensor]
+def _by_torch(
+    out: Tensor, a: Tensor, weights: Sequence[Tensor], gated: bool, *terms: Optional[Tensor]
 ) -> None:
-    """Runs our kernel, or else torch's product. Like the next two, it is for eager calls inside
-    `below_autograd` or torch.inference_mode, and does nothing for autograd."""
-    if not _gemm_kernel(out, a, b, bias, residual):
-        sums = _sums(a, b)
-        for term in (bias, residual):
-            if term is not None:
-                sums += term
-        out.copy_(sums)
+    parts = [_sums(a, weight) for weight in weights]
+    if gated:
+        sums = F.silu(parts[0], inplace=True).mul_(parts[1])
+    else:
+        sums = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+    for term in terms:
+        if term is not None:
+            sums += term
+    out.copy_(sums)
 
 
-def qkv_into(
+def multiply_into(
     out: Tensor,
     a: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
-    v_weight: Tensor,
+    weights: Sequence[Any],
+    gated: bool,
     bias: Optional[Tensor],
+    residual: Optional[Tensor],
 ) -> None:
-    if not _qkv_kernel(out, a, q_weight, k_weight, v_weight, bias):
-        sums = torch.cat([_sums(a, weight) for weight in (q_weight, k_weight, v_weight)], -1)
-        out.copy_(sums if bias is None else sums + bias)
+    """Any of the products, on up to three weights that share a launch. It is for eager calls
+    inside `below_autograd` or torch.inference_mode, and does nothing for autograd."""
+    first, *others = weights
+    if type(first) is QuantizedWeight:
+        _packed_or_torch(out, a, *_taken_apart(weights), gated, bias, residual)
+    elif not others:
+        _gemm_or_torch(out, a, first, bias, residual)
+    elif gated:
+        _swiglu_or_torch(out, a, first, others[0])
+    else:
+        _qkv_or_torch(out, a, first, others[0], others[1] if others[1:] else first[:0], bias)
 
 
-def swiglu_into(out: Tensor, a: Tensor, gate_weight: Tensor, up_weight: Tensor) -> None:
-    if not _swiglu_kernel(out, a, gate_weight, up_weight):
-        out.copy_(F.silu(_sums(a, gate_weight), inplace=True).mul_(_sums(a, up_weight)))
+def _gemm_or_torch(out: Tensor, a: Tensor, b: Any, *terms: Optional[Tensor]) -> None:
+    if not _gemm_kernel(out, a, b, *terms):
+        _by_torch(out, a, [b], False, *terms)
 
 
-_gemm_kernel, _qkv_kernel, _swiglu_kernel = (
-    op.default._op for op in (ops.gemm, ops.gemm_qkv, ops.gemm_swiglu)
+def _qkv_or_torch(out: Tensor, a: Tensor, *weights_and_bias: Any) -> None:
+    if not _qkv_kernel(out, a, *weights_and_bias):
+        _by_torch(out, a, weights_and_bias[:3], False, weights_and_bias[3])
+
+
+def _swiglu_or_torch(out: Tensor, a: Tensor, *weights: Tensor) -> None:
+    if not _swiglu_kernel(out, a, *weights):
+        _by_torch(out, a, weights, True)
+
+
+def _packed_or_torch(
+    out: Tensor, a: Tensor, codes: list[Tensor], scales: list[Tensor], block: int, *others: Any
+) -> None:
+    if not _packed_kernel(out, a, codes, scales, block, *others):
+        packed = [QuantizedWeight(c, s, a.shape[-1], block, a.dtype) for c, s in zip(codes, scales)]
+        _by_torch(out, a, [weight.dequantize() for weight in packed], *others)
+
+
+_gemm_kernel, _qkv_kernel, _swiglu_kernel, _packed_kernel = (
+    op.default._op for op in (ops.gemm, ops.gemm_qkv, ops.gemm_swiglu, ops.gemm_packed)
 )
-_gemm_into = kernel_or_torch("gemm", gemm_into)
-_qkv_into = kernel_or_torch("gemm_qkv", qkv_into)
-_swiglu_into = kernel_or_torch("gemm_swiglu", swiglu_into)
+_gemm_into = kernel_or_torch("gemm", _gemm_or_torch)
+_qkv_into = kernel_or_torch("gemm_qkv", _qkv_or_torch)
+_swiglu_into = kernel_or_torch("gemm_swiglu", _swiglu_or_torch)
+_packed_into = kernel_or_torch("gemm_packed", _packed_or_torch)
 
 
 def _weight_gradient(grad: Tensor, a: Tensor) -> Tensor:
@@ -174,17 +257,17 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any,
         a: Tensor,
-        b: Tensor,
+        b: Weight,
         bias: Optional[Tensor],
         residual: Optional[Tensor],
         dtype: torch.dtype,
     ) -> Tensor:
-        ctx.save_for_backward(a, b)
+        save_operands(ctx, a, b)
         return _product(a, b, bias, residual, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Optional[Tensor], ...]:
-        a, b = ctx.saved_tensors
+        a, b = saved_operands(ctx)
         needs_a, needs_b, needs_bias, needs_residual, _ = ctx.needs_input_grad
         rounded = grad.to(a.dtype)
         return (
@@ -200,13 +283,13 @@ class _SwiGLU(torch.autograd.Function):
     """The fused launch never stores the two projections, so the backward computes them again."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
-        ctx.save_for_backward(a, gate_weight, up_weight)
+    def forward(ctx: Any, a: Tensor, gate_weight: Weight, up_weight: Weight) -> Tensor:
+        save_operands(ctx, a, gate_weight, up_weight)
         return _swiglu(a, gate_weight, up_weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Optional[Tensor], ...]:
-        a, gate_weight, up_weight = ctx.saved_tensors
+        a, gate_weight, up_weight = saved_operands(ctx)
         needs_a, needs_gate, needs_up = ctx.needs_input_grad
         gate, up = F.linear(a, gate_weight).float(), F.linear(a, up_weight).float()
         sigmoid = gate.sigmoid()

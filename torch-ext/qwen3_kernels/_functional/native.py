@@ -9,7 +9,7 @@ All else is read from the schema:
 - A derivative through it raises. One that has a derivative is called from an autograd.Function, and
   one for inference calls `refuse_grad` first, to say so early.
 - What it writes gets a new version, and lands in the same place when compiled. For that, writes.py
-  knows arguments by the names `out`, `slots` and `pages`.
+  knows arguments by the names `out`, `out_*`, `slots` and `pages`.
 - Its floats may vary without recompiling, and one tensor on the meta device is an error.
 
 The check for derivatives also guards the raw `ops.<name>`, for some microseconds a call. Code that
@@ -73,7 +73,7 @@ def refuse_grad(name: str, *tensors: Optional[Tensor]) -> None:
         )
 
 
-def check_out(out: Tensor, *inputs: Optional[Tensor]) -> None:
+def check_out(out: Tensor, *inputs: object) -> None:
     if needs_grad(out, *inputs):
         raise RuntimeError(
             "out must be None when gradients are needed, got a tensor: "
@@ -81,10 +81,10 @@ def check_out(out: Tensor, *inputs: Optional[Tensor]) -> None:
         )
 
 
-def distinct(*tensors: Optional[Tensor]) -> list[Optional[Tensor]]:
+def distinct(*tensors: Any) -> list[Any]:
     """For an autograd.Function, to which the compiler will not give the same tensor twice."""
     return [
-        t.view_as(t) if t is not None and any(t is other for other in tensors[:i]) else t
+        t.view_as(t) if isinstance(t, Tensor) and any(t is other for other in tensors[:i]) else t
         for i, t in enumerate(tensors)
     ]
 
@@ -101,8 +101,9 @@ def _register_shapes(op: Any, shapes: Function) -> None:
 
     def without_data(*args: Any) -> Any:
         """For the compiler. It is also what runs when any one tensor is on the meta device."""
-        devices = {n: arg.device.type for n, arg in zip(names, args) if isinstance(arg, Tensor)}
-        meta = [name for name, device in devices.items() if device == "meta"]
+        named = [(n, t) for n, a in zip(names, args) for t in (a if isinstance(a, list) else [a])]
+        devices = [(name, t.device.type) for name, t in named if isinstance(t, Tensor)]
+        meta = [name for name, device in devices if device == "meta"]
         if 0 < len(meta) < len(devices):
             raise RuntimeError(f"{meta[0]} must hold data like the others, got a meta tensor")
         return shapes(*args)

@@ -22,17 +22,18 @@ class _View(NamedTuple):
 
 
 def stage_writes(op: Any) -> None:
-    """`op` writes all of `out`. Any other written argument is a cache, in which row `t` goes to
-    `[pages[t], :, slots[t]]`, or to page `t` if there are no `pages`."""
+    """`op` writes all of `out` and `out_*`. Any other written argument is a cache, in which row `t`
+    goes to `[pages[t], :, slots[t]]`, or to page `t` if there are no `pages`."""
     names = argument_names(op)
-    caches = [names[i] for i in written_by(op) if names[i] != "out"]
+    outs = [names[i] for i in written_by(op) if names[i].startswith("out")]
+    caches = [names[i] for i in written_by(op) if names[i] not in outs]
 
     def functionalize(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> None:
         given = dict(zip(names, args))
         views = {name: _as_view(given[name]) for name in caches}
         with mode:
             # The compiler drops the copy below if `out` was new too.
-            staged = {**given, "out": given["out"].new_empty(given["out"].shape)}
+            staged = given | {name: given[name].new_empty(given[name].shape) for name in outs}
             if caches:
                 pages, slots, inside = _places(given, caches)
                 for name in caches:  # a page of one slot for each row
@@ -41,7 +42,8 @@ def stage_writes(op: Any) -> None:
                 staged.update(slots=(~inside).to(given["slots"].dtype), pages=None)
         mode.__torch_dispatch__(func, types, tuple(staged[name] for name in names), kwargs)
         with mode:
-            given["out"].copy_(staged["out"])
+            for name in outs:
+                given[name].copy_(staged[name])
             for name in caches:
                 _store(given[name], views[name], staged[name], pages, slots, inside)
 

@@ -11,6 +11,7 @@ from .origins import origin
 from .refusal import refuse
 
 _LORA = Kind((origin("peft.tuners.lora.layer", "Linear.forward"),))
+_PARAMETER_LORA = Kind((origin("peft.tuners.lora.layer", "ParamWrapper.forward"),))
 _IDENTITY = Kind((origin("torch.nn.modules.linear", "Identity.forward"),))
 _DROPOUT = Kind((origin("torch.nn.modules.dropout", "Dropout.forward"),))
 
@@ -30,9 +31,36 @@ def is_lora(module: nn.Module) -> bool:
     return type(module).__module__ == "peft.tuners.lora.layer"
 
 
-def read_lora(module: Any, inspector: Inspector) -> tuple[nn.Module, tuple[Adapter, ...]]:
+def read_parameter_lora(
+    module: Any, inspector: Inspector
+) -> tuple[nn.Module, dict[str, tuple[Adapter, ...]]]:
+    """The router or the experts inside any wrappers, and what those add to each parameter."""
+    found: dict[str, tuple[Adapter, ...]] = {}
+    while is_lora(module):
+        inner, adapters = read_lora(module, inspector, _PARAMETER_LORA)
+        if adapters and module.get_param().dim() == 3:
+            if not getattr(module, "_did_swap_in_out_features", False):
+                refuse("adapters on experts in the transposed layout of an older PEFT")
+            count = module.num_experts
+            adapters = tuple(
+                Adapter(
+                    down.unflatten(0, (count, -1)),
+                    up.unflatten(1, (-1, count)).permute(2, 0, 1),
+                    scale,
+                )
+                for down, up, scale in adapters
+            )
+        if adapters:
+            found[module.parameter_name] = found.get(module.parameter_name, ()) + adapters
+        module = inner
+    return module, found
+
+
+def read_lora(
+    module: Any, inspector: Inspector, kind: Kind = _LORA
+) -> tuple[nn.Module, tuple[Adapter, ...]]:
     """The layer that it wraps, and what it adds to that."""
-    state = inspector.open(module, _LORA)
+    state = inspector.open(module, kind)
     children = state["_modules"]
     if module.disable_adapters and module.merged:
         module.unmerge()  # as its forward would

@@ -1,7 +1,7 @@
 """The code that the step stands in for: transformers' classes, and the functions that they call."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 import torch
 from torch import nn
@@ -23,18 +23,24 @@ class Architecture(NamedTuple):
     norm: Kind
     rope: Kind
     rotation: Kind  # apply_rotary_pos_emb, where kernels has made a module of it
+    sparse: Optional[tuple[Kind, Kind, Kind]]  # a block of experts, its router and its experts
 
 
-def _architecture(prefix: str, has_qk_norm: bool) -> Architecture:
-    source = f"transformers.models.{prefix.lower()}.modeling_{prefix.lower()}"
+def _architecture(prefix: str, folder: str) -> Architecture:
+    source = f"transformers.models.{folder}.modeling_{folder}"
 
     def kind(part: str, attributes: str, layer: Any = None) -> Kind:
         forward = origin(source, f"{prefix}{part}.forward")
         return Kind((forward,), tuple(attributes.split()), layer)
 
+    sparse = (
+        kind("SparseMoeBlock", "gate experts"),
+        kind("TopKRouter", "weight top_k norm_topk_prob"),
+        kind("Experts", "gate_up_proj down_proj act_fn"),
+    )
     return Architecture(
         source,
-        has_qk_norm,
+        has_qk_norm=prefix.startswith("Qwen3"),
         model=kind("ForCausalLM", "model lm_head"),
         body=kind("Model", "embed_tokens layers norm rotary_emb"),
         layer=kind("DecoderLayer", "input_layernorm self_attn post_attention_layernorm mlp"),
@@ -45,12 +51,13 @@ def _architecture(prefix: str, has_qk_norm: bool) -> Architecture:
         norm=kind("RMSNorm", "weight variance_epsilon", layer="RMSNorm"),
         rope=kind("RotaryEmbedding", "inv_freq attention_scaling"),
         rotation=Kind((origin(source, "apply_rotary_pos_emb"),)),
+        sparse=sparse if prefix.endswith("Moe") else None,
     )
 
 
 _ARCHITECTURES = {
-    prefix: _architecture(prefix, has_qk_norm=prefix == "Qwen3")
-    for prefix in ("Qwen3", "Qwen2", "Llama")
+    prefix: _architecture(prefix, prefix.replace("Moe", "_moe").lower())
+    for prefix in ("Qwen3", "Qwen3Moe", "Qwen2", "Llama")
 }
 
 _MASKING, _CACHES = "transformers.masking_utils", "transformers.cache_utils"
@@ -81,8 +88,6 @@ def architecture_of(model: Any, suffix: str) -> Architecture:
     name = type(model).__name__
     if hasattr(model, "peft_config"):
         refuse("adapters (PEFT) other than LoRA")
-    if "Moe" in name:
-        refuse(f"mixture-of-experts (MoE) models, such as {name}")
     known = ", ".join(prefix + suffix for prefix in _ARCHITECTURES)
     refuse(f"the architecture {name}, only transformers' {known}")
 

@@ -10,13 +10,20 @@ from torch.autograd import forward_ad
 
 from .._engine.forward import Forward
 from .._engine.packing import Packing
+from .architectures import architecture_of
 from .checks import CACHE_NAMES, cache_in, check_cache
 from .prompts import read_past
 from .reading import read_body
 from .refusal import refuse
 
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache")
-_HONOURED = (*_POSITIONAL, *CACHE_NAMES, "output_hidden_states", "return_dict")
+_HONOURED = (
+    *_POSITIONAL,
+    *CACHE_NAMES,
+    "output_hidden_states",
+    "output_router_logits",
+    "return_dict",
+)
 # These are for the loss, or repeat what the positions say.
 _IGNORED = ("num_items_in_batch", "shift_labels", "cache_position", "seq_idx")
 _OF_PACKED_ROWS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -25,7 +32,7 @@ _OF_PACKED_ROWS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length
 def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     """Raises a Refusal before it changes anything."""
     from transformers import DynamicCache
-    from transformers.modeling_outputs import BaseModelOutputWithPast
+    from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
     given = {n: v for n, v in (*zip(_POSITIONAL, args), *kwargs.items()) if v is not None}
     _check_arguments(given)
@@ -55,11 +62,14 @@ def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     keeps_all = setting("output_hidden_states")
     kept = deque(run.states(embeddings), maxlen=None if keeps_all else 1)
     states = tuple(packing.pad(state).to(body.norm.weight.dtype) for state in kept)
-    names = [field.name for field in dataclasses.fields(BaseModelOutputWithPast)]
-    output = BaseModelOutputWithPast(
-        last_hidden_state=states[-1],
-        hidden_states=states if keeps_all else None,
-        **{name: cache for name in CACHE_NAMES if name in names and gives_cache},
+    is_sparse = architecture_of(module, "Model").sparse is not None
+    kind = MoeModelOutputWithPast if is_sparse else BaseModelOutputWithPast
+    names = [field.name for field in dataclasses.fields(kind)]
+    results = {name: cache for name in CACHE_NAMES if name in names and gives_cache}
+    if is_sparse and setting("output_router_logits"):
+        results["router_logits"] = tuple(packing.pad(t).flatten(0, 1) for t in run.router_logits)
+    output = kind(
+        last_hidden_state=states[-1], hidden_states=states if keeps_all else None, **results
     )
     return output.to_tuple() if setting("return_dict") is False else output
 

@@ -25,7 +25,7 @@ def generate(
     frequency_penalty: Optional[float] = None,
     **kwargs: Any,
 ) -> Any:
-    """As `model.generate(*args, **kwargs)`, for a dense Qwen3, Qwen2 or Llama model.
+    """As `model.generate(*args, **kwargs)`, for a Qwen3, Qwen3-MoE, Qwen2 or Llama model.
 
     With `seeds`, one integer for each returned row, a row depends only on its prompt, the settings
     and its seed. `output_logprobs` returns an object with `sequences` and `logprobs`. The penalties

@@ -14,6 +14,7 @@ from .refusal import refuse
 State = dict[str, Any]
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_PACKED = ("PackedLinear", "PackedExperts", "FP8Linear", "FP8Experts")
 # How torch gets from a call to the forward, and from a name to a parameter or a child.
 _MACHINERY = {
     "__call__": (
@@ -23,6 +24,10 @@ _MACHINERY = {
     "_call_impl": (origin("torch.nn.modules.module", "Module._call_impl"),),
     "__getattr__": (origin("torch.nn.modules.module", "Module.__getattr__"),),
 }
+# Importing gptqmodel gives every model this one, which answers one name that no forward reads.
+_GPTQMODEL_GETATTR = origin(
+    "gptqmodel.utils.hf", "_patch_transformers_remote_code_compat.<locals>.__getattr__"
+)
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
 _FUSED_HEAD = origin("trl.trainer.utils", "add_fused_lm_head.<locals>._fused_forward")
@@ -96,8 +101,10 @@ class Inspector:
         if not computes(forward := unwrap(cls.forward), kind):
             self._refuse_class(module, f"whose forward is {describe(forward)}", kind)
         for name, origins in _MACHINERY.items():
-            if not any(is_from(getattr(cls, name), where) for where in origins):
-                self._refuse_class(module, f"whose {name} is {describe(getattr(cls, name))}", kind)
+            if is_from(method := getattr(cls, name), _GPTQMODEL_GETATTR):
+                method = closed_over(method, "original_getattr")
+            if not any(is_from(method, where) for where in origins):
+                self._refuse_class(module, f"whose {name} is {describe(method)}", kind)
         for name in kind.attributes:
             if hasattr(cls, name):
                 self._refuse_class(module, f"whose class computes or parametrizes {name}", kind)
@@ -162,8 +169,10 @@ class Inspector:
         self.compute_dtype = dtype
 
     def _check_every_weight(self) -> None:
-        for name, tensor in self._model.named_parameters():
-            self._check_weight(tensor, name)
+        for prefix, module in self._model.named_modules():
+            if type(module).__name__ not in _PACKED:
+                for name, tensor in module.named_parameters(prefix, recurse=False):
+                    self._check_weight(tensor, name)
 
     def _check_weight(self, tensor: Any, name: str) -> None:
         if tensor is None:

@@ -20,6 +20,8 @@ class Kind(NamedTuple):
 
 
 LINEAR = Kind((origin("torch.nn.modules.linear", "Linear.forward"),), ("weight", "bias"), "Linear")
+PACKED_LINEAR = Kind((origin("_transformers.packed", "PackedLinear.forward"),), ("weight", "bias"))
+PACKED_EXPERTS = Kind((origin("_transformers.packed", "PackedExperts.forward"),))
 EMBEDDING = Kind((origin("torch.nn.modules.sparse", "Embedding.forward"),), ("weight", "max_norm"))
 SILU = Kind(
     (
@@ -27,6 +29,8 @@ SILU = Kind(
         origin("torch.nn.modules.activation", "SiLU.forward"),
     )
 )
+
+OUR_METHOD = "qwen3_kernels"  # the quant_method of a model whose weights we have kept packed
 
 TORCH_CALL = origin("torch.nn.modules.module", "Module._wrapped_call_impl")
 # transformers leaves these in place, idle, after a call with output_hidden_states.

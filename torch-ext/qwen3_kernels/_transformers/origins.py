@@ -23,11 +23,13 @@ def origin(module: str, name: str) -> Origin:
     return Origin(_file(module), name)
 
 
-# The files of decorators that rename or record arguments, set the grad mode, or compile.
+# The files of decorators that rename or record arguments, set the grad mode, or compile. The one
+# in `moe` chooses among functions, which are checked by themselves.
 _NEUTRAL_DECORATORS = (
     _file("torch._dynamo.eval_frame"),
     _file("torch._dynamo.external_utils"),
     _file("torch.utils._contextlib"),
+    _file("transformers.integrations.moe"),
     _file("transformers.modeling_layers"),
     _file("transformers.modeling_rope_utils"),
     _file("transformers.utils.deprecation"),

@@ -11,8 +11,9 @@ from .adapters import without_wrappers
 from .architectures import architecture_of
 from .forward import forward
 from .generate import generate
-from .modules import LINEAR, StandIn, computes, is_plain
+from .modules import LINEAR, PACKED_LINEAR, StandIn, computes, is_plain
 from .origins import unwrap
+from .packed import PackedLinear, held
 from .reading import check_transformers
 from .refusal import Refusal
 
@@ -63,7 +64,8 @@ class _Patch:
         """A head may be replaced later, as by resize_token_embeddings."""
         for name in _HEADS:
             head = self._model._modules.get(name)
-            if type(head) is nn.Linear and computes(unwrap(head.forward, head), LINEAR):
+            kind = {nn.Linear: LINEAR, PackedLinear: PACKED_LINEAR}.get(type(head))
+            if kind and computes(unwrap(head.forward, head), kind):
                 if name in self._heads:
                     self._heads[name].remove()
                 self._heads[name] = _Head(head, self._fp32_logits)
@@ -130,6 +132,10 @@ class _Head(StandIn):
         weight, bias = self.module.weight, self.module.bias
         if not self.is_active:
             return self.original(input)
+        if type(self.module) is PackedLinear:
+            return gemm(
+                input, held(self.module, "weight", input.dtype), bias, out_dtype=self._dtype
+            )
         if is_plain(weight) and weight.itemsize <= 4 and weight.device.type in ("cpu", "cuda"):
             return gemm(input, weight, bias, out_dtype=self._dtype)
         logits = self.original(input)

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from .._engine.weights import Body, Layer, Linear, Norm, Rope, Weights
+from .._functional.quantized import Weight
 from . import architectures
-from .adapters import is_lora, read_lora
 from .inspector import Inspector, State, uncompiled
-from .modules import EMBEDDING, LINEAR, SILU
+from .modules import EMBEDDING, OUR_METHOD
+from .projections import Projections
 from .refusal import refuse
 
 # The first whose generate has `_prefill` and keeps `position_ids` among its arguments.
@@ -47,6 +48,14 @@ def read_body(body: Any) -> Body:
         return _Reader(body, "Model", torch.is_grad_enabled()).body(body)
 
 
+def _check_quantization(settings: Any) -> None:
+    if settings is not None and not isinstance(settings, dict):
+        settings = vars(settings)
+    if settings and (method := settings.get("quant_method")) not in ("fp8", OUR_METHOD):
+        name = getattr(method, "value", method)
+        refuse(f"quantised weights ({name}) that qk.from_pretrained did not load")
+
+
 @contextlib.contextmanager
 def _registered() -> Iterator[None]:
     try:
@@ -58,11 +67,12 @@ def _registered() -> Iterator[None]:
 class _Reader:
     def __init__(self, model: Any, suffix: str, keeps_graph: bool) -> None:
         self._kinds, self._keeps_graph = architectures.architecture_of(model, suffix), keeps_graph
-        if getattr(model.config, "quantization_config", None):
-            refuse("quantised weights")
+        _check_quantization(getattr(model.config, "quantization_config", None))
         self._inspector = inspector = Inspector(model, keeps_graph)
         architectures.check_functions(self._kinds, inspector)
         self._open, self._weight, self._name = inspector.open, inspector.weight, inspector.name
+        projections = Projections(self._kinds, inspector)
+        self._linear, self._mlp = projections.linear, projections.mlp
         self._config: Any = None  # the body's
         self._checked_config: Any = None  # the last whose attention function was checked
         self._heads = (0, 0, 0)  # the first layer's heads, kv_heads and head_dim
@@ -120,7 +130,7 @@ class _Reader:
             self._norm(children["input_layernorm"]),
             *self._attention(children["self_attn"], index),
             self._norm(children["post_attention_layernorm"]),
-            *self._mlp(children["mlp"]),
+            self._mlp(children["mlp"]),
             state["_gradient_checkpointing_func"] if checkpoints else None,
         )
 
@@ -161,7 +171,7 @@ class _Reader:
             for rotation in state["_kernel_funcs"].values():
                 self._open(rotation, self._kinds.rotation)
 
-    def _check_heads(self, state: State, q: Tensor, k: Tensor) -> None:
+    def _check_heads(self, state: State, q: Weight, k: Weight) -> None:
         head_dim = state["head_dim"]
         heads, kv_heads = q.shape[0] // head_dim, k.shape[0] // head_dim
         if heads != kv_heads * state["num_key_value_groups"]:
@@ -170,23 +180,6 @@ class _Reader:
             self._heads = heads, kv_heads, head_dim
         elif self._heads != (heads, kv_heads, head_dim):
             refuse(f"layers that differ in their heads: {self._name(state)}")
-
-    def _mlp(self, module: nn.Module) -> tuple[Linear, Linear, Linear]:
-        children = self._open(module, self._kinds.mlp)["_modules"]
-        self._open(children["act_fn"], SILU)
-        gate, up = self._unbiased(children["gate_proj"]), self._unbiased(children["up_proj"])
-        return gate, up, self._linear(children["down_proj"])
-
-    def _linear(self, module: nn.Module) -> Linear:
-        module, adapters = read_lora(module, self._inspector) if is_lora(module) else (module, ())
-        state = self._open(module, LINEAR)
-        bias = None if state["_parameters"]["bias"] is None else self._weight(state, "bias")
-        return Linear(self._weight(state), bias, adapters)
-
-    def _unbiased(self, module: nn.Module) -> Linear:
-        if (linear := self._linear(module)).bias is not None:
-            refuse(f"a bias on {self._name(vars(module))}")
-        return linear
 
     def _norm(self, module: nn.Module) -> Norm:
         state = self._open(module, self._kinds.norm)
