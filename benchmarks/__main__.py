@@ -20,9 +20,11 @@ SUITES = (
     "first_token",
     "rollouts",
     "training",
+    "experts",
+    "packed",
     *CPU_SUITES,
 )
-LIBRARIES = ("transformers", "flashinfer-python", "liger-kernel")
+LIBRARIES = ("transformers", "flashinfer-python", "liger-kernel", "humming-kernels")
 
 
 def main() -> None:

@@ -1,17 +1,18 @@
 """GEMM and generate on the CPU, beside torch and transformers on the same threads."""
 
+import copy
 import itertools
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, Qwen3Config
 
 from tests import reference
 from tests.helpers import FLOATS, assert_rounded, randn
 from tests.package import qk
 
-from .models import QWEN3, VOCABULARY
+from .models import VOCABULARY, check, pack, random_model
 from .timer import OURS, Point, time_on_cpu
 
 SHAPES = {
@@ -56,19 +57,9 @@ def _sweep(table: str, shapes: list[str], sizes: tuple[int, ...]) -> Iterator[Po
 
 
 def _generate(table: str, dtype: torch.dtype, layers: int, prompt: int, new: int) -> Point:
-    sizes = QWEN3["0.6B"] | {"num_hidden_layers": layers, "num_key_value_heads": 8, "head_dim": 128}
-    config = Qwen3Config(vocab_size=VOCABULARY, tie_word_embeddings=True, **sizes)
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    model = random_model("0.6B", "cpu", dtype, num_hidden_layers=layers)
+    check(model, prompt=8)
     ids = torch.randint(VOCABULARY, (1, prompt))
-
-    output = qk.generate(
-        model, ids[:, :8], max_new_tokens=2, return_dict_in_generate=True, output_logits=True
-    )
-    with torch.no_grad():
-        expected = model(output.sequences[:, :-1], logits_to_keep=2).logits[0]
-    # bf16's own error over this many random layers is about 5%; a wrong step is off by over 100%.
-    assert (torch.cat(output.logits) - expected).norm() < 0.15 * expected.norm()
-
     # The model has no token that ends a text.
     contenders = {
         OURS: lambda: qk.generate(model, ids, max_new_tokens=new),
@@ -76,6 +67,15 @@ def _generate(table: str, dtype: torch.dtype, layers: int, prompt: int, new: int
     }
     case: dict[str, str | int] = {"dtype": _name(dtype), "layers": layers}
     return Point(table, case | {"prompt": prompt, "new tokens": new}, time_on_cpu(contenders))
+
+
+def _packed(table: str) -> Iterator[Point]:
+    plain, ids = random_model("0.6B", "cpu"), torch.randint(VOCABULARY, (1, 128))
+    for format in ("fp8", "int4"):
+        check(model := pack(copy.deepcopy(plain), format), prompt=8)
+        models = {OURS: model, "ours in bf16": plain}
+        calls = {n: partial(qk.generate, m, ids, max_new_tokens=64) for n, m in models.items()}
+        yield Point(table, {"format": format, "prompt": 128, "new tokens": 64}, time_on_cpu(calls))
 
 
 def run() -> Iterator[Point]:
@@ -87,3 +87,4 @@ def run() -> Iterator[Point]:
     # All layers cost the same, and torch's bf16 can take minutes over 28 with the long prompt.
     for dtype, case in itertools.product(FLOATS[1:], [(28, 128, 64), (4, 2048, 1)]):
         yield _generate(f"CPU generate, Qwen3-0.6B ({threads})", dtype, *case)
+    yield from _packed(f"CPU generate, Qwen3-0.6B with packed weights ({threads})")

@@ -16,3 +16,4 @@ def _optional(module: str) -> Any:
 
 flashinfer = _optional("flashinfer")
 liger = _optional("liger_kernel.ops.rms_norm")
+humming = _optional("humming.layer")

@@ -10,8 +10,7 @@ from torch import Tensor
 from tests.package import qk
 
 from .ceilings import product_rate, read_bandwidth
-from .generate import check, random_model
-from .models import VOCABULARY
+from .models import VOCABULARY, check, random_model
 from .timer import OURS, Point, time_call, time_whole_calls
 
 SAMPLED = {"do_sample": True, "top_k": 0, "pad_token_id": 0}

@@ -16,8 +16,7 @@ from transformers import TrainerCallback
 from tests.models import word_tokenizer
 from tests.package import qk
 
-from .generate import random_model
-from .models import VOCABULARY
+from .models import VOCABULARY, random_model
 from .timer import OURS, Point, time_whole_calls
 
 PEER = "transformers"
