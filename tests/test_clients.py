@@ -7,9 +7,10 @@ import pytest
 import torch
 import transformers
 
+from .checkpoints import awq, fp8, write_checkpoints
 from .clients import counting_our_steps, tokenizer, train_with_grpo
 from .helpers import run_on_two_ranks
-from .models import small_qwen3
+from .models import small_moe, small_qwen3
 from .package import qk
 
 
@@ -27,6 +28,28 @@ def test_grpo(kind, tmp_path):
     with counting_our_steps() as counts:
         _, moved = train_with_grpo(model, tmp_path, lora, **settings)
     assert moved and counts == {"generate": 2, "states": 4 if settings else 2}
+
+
+@pytest.mark.parametrize(
+    ("make", "format", "has_lora"),
+    [
+        (small_moe, None, False),
+        (small_moe, None, True),
+        (small_moe, fp8, True),
+        (small_qwen3, awq, True),
+    ],
+    ids=["experts", "experts with lora", "fp8 experts with lora", "awq with lora"],
+)
+def test_grpo_on_experts_and_packed_weights(make, format, has_lora, tmp_path):
+    import peft
+
+    model = qk.patch(make("cpu", torch.bfloat16, head_dim=64))
+    if format:
+        model = qk.from_pretrained(write_checkpoints(model, tmp_path, format())[0])
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear") if has_lora else None
+    with counting_our_steps() as counts:
+        _, moved = train_with_grpo(model, tmp_path / "run", lora)
+    assert moved and counts == {"generate": 2, "states": 2}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`from_pretrained`, and models with packed weights."""
 
 import copy
+import pickle
 import threading
 
 import pytest
@@ -251,6 +252,11 @@ def test_a_cut_off_file_is_named(tmp_path):
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(ValueError, match=file.name):
         qk.from_pretrained(file.parent)
+
+
+def test_a_packed_model_is_pickled_whole(tmp_path):
+    model = qk.from_pretrained(written(tmp_path, "gptq")[0])
+    assert_same_logits(pickle.loads(pickle.dumps(model)), model)
 
 
 def test_saving_is_refused_before_anything_is_written(tmp_path):
