@@ -151,11 +151,9 @@ def test_callbacks_see_the_whole_batch_after_rows_have_ended(device):
 
 def test_each_token_is_computed_once_and_none_after_a_rows_end(monkeypatch):
     model, inputs = small_qwen3("cpu", torch.bfloat16), prompts([50, 20], "cpu")
-    inputs, counts, step = rows_of(inputs, [0, 1, 0]), [], qk._engine.layer
-    product = step.swiglu_into
-    monkeypatch.setattr(
-        step, "swiglu_into", lambda out, *rest: counts.append(len(out)) or product(out, *rest)
-    )
+    inputs, counts, step = rows_of(inputs, [0, 1, 0]), [], qk._engine.layer.Kernels
+    product = step.swiglu
+    monkeypatch.setattr(step, "swiglu", lambda *args: counts.append(len(args[2])) or product(*args))
     found = answers(model, inputs, seeds=range(12), num_return_sequences=4)
     assert sum(counts) == 2 * (50 + 20 + sum(len(tokens) - 1 for tokens, _ in found))
 
