@@ -1,5 +1,6 @@
 """Products with packed weights beside cuBLAS's FP8 and Humming, and whole packed models."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -43,8 +44,9 @@ def _cublas(a: torch.Tensor, weights: list[Any]) -> Contender:
 
 def _products(format: str, name: str, n: int, k: int) -> Iterator[Point]:
     weight = torch.randn(n, k, dtype=torch.bfloat16, device="cuda") / k**0.5
-    sets = count_sets(qk.quantize(weight, format).nbytes)
-    packed = [qk.quantize(weight, format) for _ in range(sets)]
+    first = qk.quantize(weight, format)
+    sets = count_sets(first.nbytes)
+    packed = [copy.deepcopy(first) for _ in range(sets)]
     layers = [_humming(format, weight) for _ in range(sets)] if humming else []
 
     def measure(m: int) -> Point:

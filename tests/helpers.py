@@ -37,11 +37,16 @@ def assert_same_bits(actual, expected):
     assert not differing.any(), f"{int(differing.sum())} of {actual.numel()} elements differ"
 
 
+def with_rounding(exact, slack, dtype):
+    """The slack of a value once it is rounded to `dtype`."""
+    info = torch.finfo(dtype)
+    return slack + info.eps / 2 * (exact.abs() + slack).clamp(min=info.tiny)
+
+
 def assert_rounded(actual, exact, slack):
     """Each element is `exact`, give or take the `slack` of fp32 arithmetic, rounded once."""
     assert actual.shape == exact.shape
-    info = torch.finfo(actual.dtype)
-    allowed = slack + info.eps / 2 * (exact.abs() + slack).clamp(min=info.tiny)
+    allowed = with_rounding(exact, slack, actual.dtype)
     wrong = ~((actual.double() - exact).abs() <= allowed)
     assert not wrong.any(), (
         f"{int(wrong.sum())} of {wrong.numel()} wrong, first at {wrong.nonzero()[0].tolist()}: "

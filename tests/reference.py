@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from .helpers import with_rounding
+
 
 def rmsnorm(x, weight, eps=1e-6):
     x = x.double()
@@ -33,17 +35,13 @@ def route(logits, top_k, normalize=True):
 
 def experts(x, gate_up, down, ids, weights):
     """The gated values and each expert's output are stored in x's dtype, which the slack covers."""
-    info = torch.finfo(x.dtype)
-
-    def stored(exact, slack):
-        return slack + info.eps / 2 * (exact.abs() + slack).clamp(min=info.tiny)
-
     total, total_slack = (x.new_zeros(x.shape, dtype=torch.float64) for _ in range(2))
     for expert in ids.unique().tolist():
         tokens, places = (ids == expert).nonzero(as_tuple=True)
         gated, gated_slack = swiglu(x[tokens], *gate_up[expert].chunk(2))
         output, slack = gemm(gated, down[expert])
-        slack = stored(output, slack + stored(gated, gated_slack) @ down[expert].double().abs().T)
+        slack = slack + with_rounding(gated, gated_slack, x.dtype) @ down[expert].double().abs().T
+        slack = with_rounding(output, slack, x.dtype)
         shares = weights[tokens, places, None].double()
         total = total.index_add(0, tokens, shares * output)
         total_slack = total_slack.index_add(0, tokens, shares.abs() * slack)

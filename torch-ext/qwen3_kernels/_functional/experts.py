@@ -9,7 +9,15 @@ from . import grouped
 from .gemm import follow_autocast
 from .library import ops
 from .native import distinct, kernel_or_torch, needs_grad, operation
-from .quantized import QuantizedWeight, Weight, check_columns, save_operands, saved_operands
+from .quantized import (
+    QuantizedWeight,
+    Weight,
+    check_columns,
+    save_operands,
+    saved_operands,
+    unpacked,
+)
+from .tensors import as_matrix
 
 
 def route(logits: Tensor, top_k: int, *, normalize: bool = True) -> tuple[Tensor, Tensor]:
@@ -35,7 +43,7 @@ def experts(x: Tensor, gate_up: Weight, down: Weight, ids: Tensor, weights: Tens
             raise RuntimeError(f"{name} must have a row for each token of x, got {shapes}")
     check_columns("gate_up", gate_up, x.shape[-1:])
     check_columns("down", down, [rows // 2 for rows in gate_up.shape[1:2]])
-    rows, ids, weights = (t.reshape(x.shape[:-1].numel(), t.shape[-1]) for t in (x, ids, weights))
+    rows, ids, weights = map(as_matrix, (x, ids, weights))
     return add_experts(rows, gate_up, down, ids, weights, None).view(x.shape)
 
 
@@ -81,13 +89,10 @@ def _native_arguments(gate_up: Weight, down: Weight, *others: Any) -> tuple[Any,
 def _kernel_or_torch(out: Tensor, x: Tensor, *arguments: Any) -> None:
     if _experts_kernel(out, x, *arguments):
         return
-    gate_up, down, ids, weights, residual, gate_up_scales, gate_up_block, *of_down = arguments
-    if gate_up_scales is not None:
-        gate_up = QuantizedWeight(gate_up, gate_up_scales, x.shape[1], gate_up_block, x.dtype)
-        gate_up = gate_up.dequantize()
-    if of_down[0] is not None:
-        down = QuantizedWeight(down, of_down[0], gate_up.shape[1] // 2, of_down[1], x.dtype)
-        down = down.dequantize()
+    gate_up, down, ids, weights, residual = arguments[:5]
+    gate_up_scales, gate_up_block, down_scales, down_block = arguments[5:]
+    gate_up = unpacked(gate_up, gate_up_scales, gate_up_block, x.shape[1], x.dtype)
+    down = unpacked(down, down_scales, down_block, gate_up.shape[1] // 2, x.dtype)
     sums = grouped.forward(x, gate_up, down, ids, weights)
     out.copy_(sums if residual is None else sums + residual)
 

@@ -1,6 +1,5 @@
 """Products with a weight matrix, as in F.linear, and their fused forms."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Optional
 
@@ -18,7 +17,9 @@ from .quantized import (
     save_operands,
     saved_operands,
     share_a_launch,
+    unpacked,
 )
+from .tensors import FLOAT_DTYPES, as_matrix, clean
 
 
 def gemm(
@@ -52,7 +53,7 @@ def gemm(
         return _product(a, b, bias, None, dtype)
     if out.dtype != dtype:
         raise RuntimeError(f"out must be {dtype} (see out_dtype), got {out.dtype}")
-    check_out(out, a, bias, b)
+    check_out(out, a, b, bias)
     _product_into(out, a, b, bias, None)
     return out
 
@@ -108,9 +109,8 @@ def follow_autocast(a: Tensor, *others: Optional[Weight]) -> tuple[Any, ...]:
     operands: tuple[Any, ...] = a, *others
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
-        eligible = (torch.float16, torch.bfloat16, torch.float32)
         operands = tuple(
-            t.to(dtype) if t is not None and t.dtype in eligible else t for t in operands
+            t.to(dtype) if t is not None and t.dtype in FLOAT_DTYPES else t for t in operands
         )
     dtype = operands[0].dtype
     return tuple([t.to(dtype) if isinstance(t, QuantizedWeight) else t for t in operands])
@@ -160,19 +160,9 @@ def _taken_apart(weights: Sequence[Any]) -> tuple[list[Tensor], list[Tensor], in
     return [w.codes for w in weights], [w.scales for w in weights], weights[0].block
 
 
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-
-
-def _as_clean_matrix(tensor: Tensor) -> Tensor:
-    """torch picks its order of summation by layout, so every layout becomes the same one."""
-    matrix = _as_matrix(tensor).contiguous()
-    return matrix if matrix.data_ptr() % 16 == 0 else matrix.clone()
-
-
 def _sums(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.T` in fp32, by torch on a GPU."""
-    rows, b = _as_clean_matrix(a), _as_clean_matrix(b)
+    rows, b = clean(as_matrix(a)), clean(b)
     with torch.autocast("cuda", enabled=False):
         if a.dtype == torch.float32 or rows.shape[1] == 0:
             sums = torch.mm(rows, b.T).float()
@@ -235,8 +225,8 @@ def _packed_or_torch(
     out: Tensor, a: Tensor, codes: list[Tensor], scales: list[Tensor], block: int, *others: Any
 ) -> None:
     if not _packed_kernel(out, a, codes, scales, block, *others):
-        packed = [QuantizedWeight(c, s, a.shape[-1], block, a.dtype) for c, s in zip(codes, scales)]
-        _by_torch(out, a, [weight.dequantize() for weight in packed], *others)
+        weights = [unpacked(c, s, block, a.shape[-1], a.dtype) for c, s in zip(codes, scales)]
+        _by_torch(out, a, weights, *others)
 
 
 _gemm_kernel, _qkv_kernel, _swiglu_kernel, _packed_kernel = (
@@ -249,7 +239,7 @@ _packed_into = kernel_or_torch("gemm_packed", _packed_or_torch)
 
 
 def _weight_gradient(grad: Tensor, a: Tensor) -> Tensor:
-    return _as_matrix(grad).T @ _as_matrix(a)
+    return as_matrix(grad).T @ as_matrix(a)
 
 
 class _Product(torch.autograd.Function):
@@ -273,7 +263,7 @@ class _Product(torch.autograd.Function):
         return (
             rounded @ b if needs_a else None,
             _weight_gradient(rounded, a) if needs_b else None,
-            _as_matrix(grad).sum(0, dtype=torch.float32) if needs_bias else None,
+            as_matrix(grad).sum(0, dtype=torch.float32) if needs_bias else None,
             rounded if needs_residual else None,
             None,
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .derivatives import refuse_derivatives
 from .library import IS_FIRST_COPY, define
+from .tensors import clean
 
 _ALIGNMENT = 8  # the grouped product takes rows of whole 16-byte vectors
 
@@ -19,6 +20,7 @@ class _Pairs:
         self._shape, ids = ids.shape, ids.long()
         self.is_valid = ((ids >= 0) & (ids < experts)).all(1, keepdim=True)
         ranked, self.order = ids.flatten().clamp(0, experts - 1).sort(stable=True)
+        self._places = self.order.argsort()
         every = torch.arange(experts, device=ids.device)
         self._ends = torch.searchsorted(ranked, every, right=True, out_int32=True)
 
@@ -29,14 +31,13 @@ class _Pairs:
         return torch._grouped_mm(first, second, self._ends)
 
     def by_token(self, values: Tensor) -> Tensor:
-        return values[self.order.argsort()].unflatten(0, self._shape)
+        return values[self._places].unflatten(0, self._shape)
 
 
 def _padded(tensor: Tensor, dims: int) -> Tensor:
     """In its last `dims` dimensions."""
     padding = [n for size in tensor.shape[::-1][:dims] for n in (0, -size % _ALIGNMENT)]
-    tensor = (F.pad(tensor, padding) if any(padding) else tensor).contiguous()
-    return tensor if tensor.data_ptr() % 16 == 0 else tensor.clone()
+    return clean(F.pad(tensor, padding) if any(padding) else tensor)
 
 
 def _padded_weights(gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .tensors import FLOAT_DTYPES
+
 BLOCK = 128  # the columns that `quantize` gives one scale, and the rows too in FP8
 RUN = 32  # the 4-bit codes that are packed together
 
 _FP8_MAX, _INT4_MAX = 448, 15
 _ZERO_MASK = 31
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 # Work in fp32 goes by pieces of about this many values, so that it needs little memory.
 _PIECE = 1 << 24
 
@@ -83,7 +84,7 @@ def quantize(weight: Tensor, format: str) -> QuantizedWeight:
     """
     if format not in ("fp8", "int4"):
         raise RuntimeError(f'format must be "fp8" or "int4", got {format!r}')
-    if not isinstance(weight, Tensor) or weight.dtype not in _FLOATS:
+    if not isinstance(weight, Tensor) or weight.dtype not in FLOAT_DTYPES:
         found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
         raise RuntimeError(f"weight must be a tensor of float16, bfloat16 or float32, got {found}")
     if weight.dim() not in (2, 3):
@@ -109,6 +110,19 @@ def pack_codes(codes: Tensor) -> Tensor:
 def pack_scales(scales: Tensor, zeros: Tensor) -> Tensor:
     """A scale keeps 19 bits of its significand, so one of 16 bits stays exact."""
     return (scales.float().view(torch.int32) & ~_ZERO_MASK | zeros.int()).contiguous()
+
+
+def count_blocks(values: int, each: int) -> int:
+    return -(-values // each)
+
+
+def unpacked(
+    values: Tensor, scales: Optional[Tensor], block: int, columns: int, dtype: torch.dtype
+) -> Tensor:
+    """A weight as the native operations take it: with `scales`, `values` are its codes."""
+    if scales is None:
+        return values
+    return QuantizedWeight(values, scales, columns, block, dtype).dequantize()
 
 
 def share_a_launch(weights: Sequence[Weight]) -> bool:
@@ -143,7 +157,7 @@ def _piece_length(shape: torch.Size) -> int:
 
 def _in_blocks(values: Tensor, dim: int, size: int) -> Tensor:
     """Splits a dimension, counted from the end, in two, and fills its last block with zeros."""
-    count = -(-values.shape[dim] // size)
+    count = count_blocks(values.shape[dim], size)
     padding = (0, 0) * (-dim - 1) + (0, count * size - values.shape[dim])
     return F.pad(values, padding).unflatten(dim, (count, size))
 

@@ -26,7 +26,8 @@ class Architecture(NamedTuple):
     sparse: Optional[tuple[Kind, Kind, Kind]]  # a block of experts, its router and its experts
 
 
-def _architecture(prefix: str, folder: str) -> Architecture:
+def _architecture(prefix: str) -> Architecture:
+    folder = prefix.replace("Moe", "_moe").lower()
     source = f"transformers.models.{folder}.modeling_{folder}"
 
     def kind(part: str, attributes: str, layer: Any = None) -> Kind:
@@ -56,8 +57,7 @@ def _architecture(prefix: str, folder: str) -> Architecture:
 
 
 _ARCHITECTURES = {
-    prefix: _architecture(prefix, prefix.replace("Moe", "_moe").lower())
-    for prefix in ("Qwen3", "Qwen3Moe", "Qwen2", "Llama")
+    prefix: _architecture(prefix) for prefix in ("Qwen3", "Qwen3Moe", "Qwen2", "Llama")
 }
 
 _MASKING, _CACHES = "transformers.masking_utils", "transformers.cache_utils"

@@ -5,7 +5,14 @@ from typing import Any, NamedTuple, NoReturn, Optional
 import torch
 from torch import Tensor
 
-from .._functional.quantized import BLOCK, RUN, QuantizedWeight, pack_codes, pack_scales
+from .._functional.quantized import (
+    BLOCK,
+    RUN,
+    QuantizedWeight,
+    count_blocks,
+    pack_codes,
+    pack_scales,
+)
 from .checkpoint import FLOATS, Checkpoint
 
 _CODES_IN_A_WORD = 8
@@ -63,7 +70,7 @@ class Fp8(Format):
     def read(self, source: Source) -> QuantizedWeight:
         shape = source.rows, source.columns
         codes = source.read("weight", ("F8_E4M3",), *shape)
-        scales = source.read("weight_scale_inv", FLOATS, *(_count(n, BLOCK) for n in shape))
+        scales = source.read("weight_scale_inv", FLOATS, *(count_blocks(n, BLOCK) for n in shape))
         return QuantizedWeight(codes, scales.float(), source.columns, BLOCK, source.dtype)
 
 
@@ -79,7 +86,7 @@ class _Int4(Format):
         whole = max(RUN, 1 << (source.columns - 1).bit_length())
         blocks = [whole if size == _WHOLE_ROW else min(size, whole) for size in self._group_sizes]
         groups = source.checkpoint.entry(f"{source.prefix}.{part}").shape[dim : dim + 1]
-        return next((b for b in blocks if [_count(source.columns, b)] == groups), blocks[0])
+        return next((b for b in blocks if [count_blocks(source.columns, b)] == groups), blocks[0])
 
     def _check_order(self, source: Source, part: str, block: int) -> None:
         if source.has(part):
@@ -107,8 +114,8 @@ class Awq(_Int4):
         super().__init__([settings.get("group_size", BLOCK)])
 
     def read(self, source: Source) -> QuantizedWeight:
-        block, words = self._block(source, "scales", 0), _count(source.rows, _CODES_IN_A_WORD)
-        groups = _count(source.columns, block)
+        block, words = self._block(source, "scales", 0), count_blocks(source.rows, _CODES_IN_A_WORD)
+        groups = count_blocks(source.columns, block)
         codes, zeros = (
             _nibbles(source.words(part, length, words), self._PLACES).T
             for part, length in [("qweight", source.columns), ("qzeros", groups)]
@@ -140,9 +147,9 @@ class Gptq(_Int4):
     def read(self, source: Source) -> QuantizedWeight:
         block = self._block(source, "scales", 0)
         self._check_order(source, "g_idx", block)
-        groups = _count(source.columns, block)
-        codes = source.words("qweight", _count(source.columns, _CODES_IN_A_WORD), source.rows)
-        stored = source.words("qzeros", groups, _count(source.rows, _CODES_IN_A_WORD))
+        groups = count_blocks(source.columns, block)
+        codes = source.words("qweight", count_blocks(source.columns, _CODES_IN_A_WORD), source.rows)
+        stored = source.words("qzeros", groups, count_blocks(source.rows, _CODES_IN_A_WORD))
         if self._borrows and self._stores_one_less:
             # gptqmodel subtracts from whole words, so a zero point of 0 borrows from the next.
             zeros = _nibbles(stored + 0x11111111)
@@ -184,13 +191,13 @@ class CompressedTensors(_Int4):
     def read(self, source: Source) -> QuantizedWeight:
         block, rows = self._block(source, "weight_scale", 1), source.rows
         self._check_order(source, "weight_g_idx", block)
-        groups = _count(source.columns, block)
-        codes = source.words("weight_packed", rows, _count(source.columns, _CODES_IN_A_WORD))
+        groups = count_blocks(source.columns, block)
+        codes = source.words("weight_packed", rows, count_blocks(source.columns, _CODES_IN_A_WORD))
         scales = source.read("weight_scale", FLOATS, rows, groups)
         if self._may_be_symmetric and not source.has("weight_zero_point"):
             zeros = torch.full_like(scales, self._MIDDLE)
         else:
-            stored = source.words("weight_zero_point", _count(rows, _CODES_IN_A_WORD), groups)
+            stored = source.words("weight_zero_point", count_blocks(rows, _CODES_IN_A_WORD), groups)
             zeros = _nibbles(stored.T).T
         return self._weight(source, _nibbles(codes), scales, zeros, block)
 
@@ -204,10 +211,6 @@ def _require(settings: dict[str, Any], name: str, wanted: Any, others: str) -> N
     found = found.lower() if isinstance(found, str) else found
     if (found or None) != wanted:
         refuse_loading(f"{others} ({name}={found!r})")
-
-
-def _count(values: int, each: int) -> int:
-    return -(-values // each)
 
 
 def _nibbles(words: Tensor, places: Optional[tuple[int, ...]] = None) -> Tensor:

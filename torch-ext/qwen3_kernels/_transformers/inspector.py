@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from .._functional.tensors import FLOAT_DTYPES
 from .modules import TORCH_CALL, Kind, StandIn, changes_no_value, computes, is_plain
 from .origins import closed_over, describe, is_from, is_in, origin, unwrap
 from .refusal import refuse
@@ -13,7 +14,6 @@ from .refusal import refuse
 # A module's __dict__. Reading it directly is several times faster than Module.__getattr__.
 State = dict[str, Any]
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PACKED = ("PackedLinear", "PackedExperts", "FP8Linear", "FP8Experts")
 # How torch gets from a call to the forward, and from a name to a parameter or a child.
 _MACHINERY = {
@@ -52,7 +52,7 @@ class Inspector:
         first = next(model.parameters())
         self.dtype = self.compute_dtype = first.dtype
         self.device = first.device
-        if self.dtype not in _DTYPES or self.device.type not in ("cpu", "cuda"):
+        if self.dtype not in FLOAT_DTYPES or self.device.type not in ("cpu", "cuda"):
             self._check_every_weight()
         if torch.is_autocast_enabled(self.device.type):
             self._follow_autocast(torch.get_autocast_dtype(self.device.type))
@@ -179,7 +179,7 @@ class Inspector:
             refuse(f"weights that are not parameters: {name}")
         if not is_plain(tensor):
             refuse(f"sharded or quantised weights: {name} is a {type(tensor).__name__}")
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in FLOAT_DTYPES:
             refuse(f"quantised or other weights in {tensor.dtype}: {name}")
         if tensor.dtype != self.dtype:
             refuse(f"weights in several dtypes: {name} is {tensor.dtype}, not {self.dtype}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._engine.weights import Linear, Mixture, Mlp
-from .._functional.quantized import BLOCK, QuantizedWeight, Weight
+from .._functional.quantized import BLOCK, QuantizedWeight, Weight, count_blocks
 from .adapters import is_lora, read_lora, read_parameter_lora
 from .architectures import Architecture
 from .inspector import Inspector, State, uncompiled
@@ -120,7 +120,7 @@ class Projections:
         codes, scales = (self._packed_part(state, part) for part in (name, f"{name}_scale_inv"))
         if state["activation_scheme"] != "dynamic":
             refuse(f"static activation scales: {self._name(state)}")
-        blocks = (*codes.shape[:-2], *(-(-size // BLOCK) for size in codes.shape[-2:]))
+        blocks = (*codes.shape[:-2], *(count_blocks(size, BLOCK) for size in codes.shape[-2:]))
         if (
             codes.dtype != torch.float8_e4m3fn
             or tuple(state["block_size"] or ()) != (BLOCK, BLOCK)

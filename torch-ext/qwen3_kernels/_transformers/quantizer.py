@@ -142,7 +142,7 @@ class _Quantizer(HfQuantizer):
         first = self._format.read(sources[0])
         codes, scales = (t.new_empty(len(sources), *t.shape) for t in (first.codes, first.scales))
         for index, source in enumerate(sources):
-            weight = self._format.read(source)
+            weight = self._format.read(source) if index else first
             if weight.block != first.block:
                 refuse_loading(f"experts that differ in their group_size, such as {source.prefix}")
             codes[index], scales[index] = weight.codes, weight.scales
