@@ -39,6 +39,8 @@ def test_quantize_rounds_to_nearest(device, n, k, dtype):
     weight = varied(n, k, dtype=dtype, device=device)
     exact = weight.double().cpu()
     step = in_blocks(lambda b: (b.max().clamp(min=0) - b.min().clamp(max=0)) / 15, exact, 1)
+    # A 4-bit scale is a value of the weight's dtype: at most the next one up.
+    step += torch.finfo(dtype).eps * step.clamp(min=torch.finfo(dtype).tiny)
     # e4m3 has three bits of fraction, and its smallest step is 2^-9.
     scale = in_blocks(lambda b: b.abs().max() / 448, exact, 128)
     fp8_step = (exact.abs() / scale).log2().floor().clamp(min=-6).exp2() / 8 * scale
@@ -100,12 +102,16 @@ def test_products_match_fp64(device, m, n, k, dtype, format):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_every_fp8_code_has_its_value(device, dtype):
+@pytest.mark.parametrize(
+    "scale", [1, 0.3, -0.0713, 1.9961, 0, 2.0**-116, 1.99 * 2.0**117, 1.5 * 2.0**119]
+)
+def test_every_fp8_code_has_its_value(device, dtype, scale):
     codes = torch.arange(256, device=device).to(torch.uint8).view(torch.float8_e4m3fn)[:, None]
     ones = torch.ones(256, 1, dtype=dtype, device=device)
-    packed = dataclasses.replace(qk.quantize(ones * 448, "fp8"), codes=codes)
-    actual = qk.gemm(ones[:1], packed)
-    torch.testing.assert_close(actual, codes.to(dtype).T, rtol=0, atol=0, equal_nan=True)
+    scales = torch.full((2, 1), scale, dtype=torch.float32, device=device)
+    packed = dataclasses.replace(qk.quantize(ones, "fp8"), codes=codes, scales=scales)
+    expected = (codes.float() * scales[0]).to(dtype).T
+    torch.testing.assert_close(qk.gemm(ones[:1], packed), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.kernels_ci
@@ -131,8 +137,8 @@ def test_one_call_may_mix_formats(device):
 
 @settings(max_examples=30)
 @given(
-    tokens=st.sampled_from([0, 1, 7, 300]),
-    sizes=st.sampled_from([(256, 128), (200, 75), (24, 192)]),
+    tokens=st.sampled_from([0, 1, 7, 40, 90, 300, 600]),
+    sizes=st.sampled_from([(512, 256), (256, 128), (200, 75), (24, 192)]),
     dtype=st.sampled_from(FLOATS),
     formats=st.tuples(st.sampled_from(FORMATS), st.sampled_from(FORMATS)),
 )
@@ -207,3 +213,22 @@ def test_wrong_arguments_are_named(device):
     }.items():
         with pytest.raises(RuntimeError, match=message):
             call()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("m", "n"), [(1, 4096), (1, 12000), (16, 24000), (60, 6000), (300, 9000)])
+def test_many_calls_beside_other_work_agree(cuda, format, m, n):
+    """A stage that is freed too early shows only now and then."""
+    a, weight = randn(m, 6144, device=cuda), qk.quantize(varied(n, 6144, device=cuda), format)
+    expected, other = qk.gemm(a, weight.dequantize()), torch.cuda.Stream()
+    noise, differing = (
+        torch.empty(1 << 26, device=cuda),
+        torch.zeros_like(expected, dtype=torch.bool),
+    )
+    other.wait_stream(torch.cuda.current_stream())  # `noise` may lie where other tensors did
+    for _ in range(500):
+        with torch.cuda.stream(other):
+            noise.add_(1)
+        differing |= qk.gemm(a, weight) != expected
+    torch.cuda.synchronize()
+    assert not differing.any()

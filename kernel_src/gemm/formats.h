@@ -1,5 +1,5 @@
 // The formats of weights. A packed weight is rows of codes, and a word for each block of them. Its
-// values are worked out in fp32 and rounded to the tokens' dtype, as `dequantize` does.
+// values are a code times a scale, rounded once to the tokens' dtype, as `dequantize` does.
 #pragma once
 
 #include "common/types.h"
@@ -24,7 +24,7 @@ struct Fp8 {
 
 // A run of 32 codes is eight 16-bit values, and nibble i of value j is column 8i + j. So one shift
 // and mask gives neighbouring columns. A word is a row's scale, with its zero point in the low
-// bits.
+// bits. The scale is first rounded to the tokens' dtype, in which two values unpack at once.
 struct Int4 {
   static constexpr int kBits = 4, kRowShift = 0;
   static constexpr bool kHasWholeRuns = true;  // a row's last is filled up
@@ -38,6 +38,18 @@ struct Int4 {
 template <class F>
 void dispatch_packed(WeightFormat format, F&& f) {
   format == WeightFormat::kFp8 ? f(Fp8{}) : f(Int4{});
+}
+
+constexpr int count_bits(WeightFormat format) {
+  return format == WeightFormat::kPlain ? Plain::kBits
+         : format == WeightFormat::kFp8 ? Fp8::kBits
+                                        : Int4::kBits;
+}
+
+constexpr WeightFormat format_of(int bits) {
+  return bits == Fp8::kBits    ? WeightFormat::kFp8
+         : bits == Int4::kBits ? WeightFormat::kInt4
+                               : WeightFormat::kPlain;
 }
 
 struct Scales {

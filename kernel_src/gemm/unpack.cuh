@@ -1,52 +1,46 @@
-// From packed weights in shared memory to mma's operand, in registers.
+// From the codes of packed weights to mma's operand, in registers.
 #pragma once
 
-#include "common/ptx/copy.cuh"
 #include "common/ptx/math.cuh"
 #include "common/vector.cuh"
-#include "common/warp.cuh"
 #include "gemm/formats.h"
 
 namespace qk {
 
-// A lane's four codes among 16 columns of a row: see ptx::mma. `load` takes the row's address, and
-// which 16. `pair` gives the values of b0 or b1, given the block's word.
-template <class Format>
-struct Codes;
+// Made from a block's word, it turns two codes into a register of mma's operand.
+template <class T, class Format>
+struct Unpacker;
 
-template <>
-struct Codes<Fp8> {
-  uint32_t pairs[2];
+template <class T>
+struct Unpacker<T, Fp8> {
+  uint32_t word;
 
-  QK_DEVICE void load(uint32_t row, int slice) {
-    const uint32_t own = row + slice * 16 + lane_index() % 4 * 2;
-    pairs[0] = ptx::load_halfword(own), pairs[1] = ptx::load_halfword(own + 8);
-  }
-
-  QK_DEVICE float2 pair(int which, uint32_t word) const {
-    const float2 codes = ptx::widen_e4m3(pairs[which]);
-    return {__fmul_rn(codes.x, __uint_as_float(word)), __fmul_rn(codes.y, __uint_as_float(word))};
+  // The codes are the two low bytes.
+  QK_DEVICE uint32_t operator()(uint32_t codes) const {
+    const float2 pair = ptx::widen_e4m3(codes);
+    const float scale = __uint_as_float(word);
+    return pack_pair<T>(__fmul_rn(pair.x, scale), __fmul_rn(pair.y, scale));
   }
 };
 
-template <>
-struct Codes<Int4> {
-  uint32_t nibbles;
+template <class T>
+struct Unpacker<T, Int4> {
+  // An integer in the low bits of this power of two adds itself to it, so none is converted.
+  static constexpr uint32_t kBase = std::is_same_v<T, F16> ? 0x64006400 : 0x43004300;
+  uint32_t zeros, scales;
 
-  QK_DEVICE void load(uint32_t row, int slice) {
-    nibbles =
-        ptx::load_word(row + slice / 2 * kVectorBytes + lane_index() % 4 * 4) >> slice % 2 * 8;
-  }
+  Unpacker() = default;
+  QK_DEVICE explicit Unpacker(uint32_t word)
+      : zeros(Int4::zero(word) * 0x10001 + kBase),
+        scales(pack_pair<T>(Int4::scale(word), Int4::scale(word))) {}
 
-  QK_DEVICE float2 pair(int which, uint32_t word) const {
-    // An integer in the low bits of 2^23 adds itself to it, which is faster than converting.
-    constexpr uint32_t kTwoTo23 = 0x4B000000;
-    const float zero = __uint_as_float(kTwoTo23 | Int4::zero(word));
-    const auto value = [&](int shift) {
-      return __fmul_rn(__uint_as_float(kTwoTo23 | (nibbles >> shift & 15)) - zero,
-                       Int4::scale(word));
-    };
-    return {value(which * 4), value(which * 4 + 16)};
+  // The codes are the low nibbles of the two halves.
+  QK_DEVICE uint32_t operator()(uint32_t codes) const {
+    using Pair = std::conditional_t<std::is_same_v<T, F16>, __half2, __nv_bfloat162>;
+    using Raw = std::conditional_t<std::is_same_v<T, F16>, __half2_raw, __nv_bfloat162_raw>;
+    const auto pair = [](uint32_t bits) { return Pair(bit_cast<Raw>(bits)); };
+    const Pair levels = __hsub2(pair(ptx::and_or(codes, 0x000F000F, kBase)), pair(zeros));
+    return bit_cast<uint32_t>(Raw(__hmul2(levels, pair(scales))));
   }
 };
 

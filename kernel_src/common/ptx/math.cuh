@@ -25,6 +25,13 @@ QK_DEVICE float exp2(float value) {
   return result;
 }
 
+// (value & mask) | bits. Given two constants, the compiler would make two instructions of it.
+QK_DEVICE uint32_t and_or(uint32_t value, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+  return result;
+}
+
 // The e4m3 codes in the two low bytes.
 QK_DEVICE float2 widen_e4m3(uint32_t codes) {
 #if __CUDA_ARCH__ >= 890

@@ -20,12 +20,13 @@ QK_INLINE Floats splat_scale(float scale) { return splat(scale == scale ? scale 
 template <class Packed, class Format>
 struct Block;
 
+// It converts and multiplies each code.
 template <class Format>
-struct Block<Fp8, Format> {
+struct ScaledCodes {
   // In fp16's fields a code is 256 times too small.
   const Floats scale;
 
-  QK_INLINE explicit Block(uint32_t word) : scale(splat_scale(bit_cast<float>(word) * 256)) {}
+  QK_INLINE explicit ScaledCodes(uint32_t word) : scale(splat_scale(bit_cast<float>(word) * 256)) {}
 
   QK_INLINE void unpack(const char* codes, Floats* steps) const {
     QK_UNROLL
@@ -44,6 +45,46 @@ struct Block<Fp8, Format> {
   }
 };
 
+template <class Format>
+struct Block<Fp8, Format> : ScaledCodes<Format> {
+  QK_INLINE explicit Block(uint32_t word) : ScaledCodes<Format>(word) {}
+};
+
+#if QK_VECTOR_BITS == 512
+// Converting is slow, and needless unless a value can leave bf16's normal range. Rounding does not
+// depend on a normal code's exponent, so a value is the code's own bits, moved to bf16's fields,
+// plus an amount that its fraction looks up. The other codes have a table of their own.
+template <>
+struct Block<Fp8, Paired> {
+  const uint32_t word;
+  Shorts of_normal, of_other;
+
+  QK_INLINE explicit Block(uint32_t word) : word(word) {
+    const Floats scale = splat(bit_cast<float>(word));
+    const Floats fractions = __builtin_convertvector(lane_numbers() & 7, Floats);
+    const Floats normal = (fractions + 8) * 0x1p-10f * scale;
+    const Shorts own_bits = Shorts((lane_numbers() & 3) * 0x200020 + 0x100000);
+    of_normal = Shorts(Paired::round_step(normal, normal)) - own_bits;
+    // The upper half serves only NaN, whose own bits are 0x7F0. This makes them bf16's 0x7FF0.
+    const Floats to_nan = splat(bit_cast<float>(0x7870u << 16));
+    of_other = Shorts(Paired::round_step(fractions * 0x1p-9f * scale, to_nan)) - own_bits;
+  }
+
+  QK_INLINE void unpack(const char* codes, Floats* steps) const {
+    constexpr uint32_t kLeastExponent = 11, kExponents = 234;
+    if (__builtin_expect((word >> 23 & 0xFF) - kLeastExponent >= kExponents, false)) {
+      return ScaledCodes<Paired>(word).unpack(codes, steps);
+    }
+    const Shorts own = load_bytes(codes), next = (own + 1) & 0x7F;  // NaN, then the subnormals
+    const __mmask32 is_other = _mm512_cmple_epu16_mask(__m512i(next), _mm512_set1_epi16(8));
+    const __m512i normal = _mm512_permutexvar_epi16(__m512i(own), __m512i(of_normal));
+    const __m512i amount =
+        _mm512_mask_permutexvar_epi16(normal, is_other, __m512i(own), __m512i(of_other));
+    *steps = Floats((own << 4 & short(0x87F0)) + Shorts(amount));
+  }
+};
+#endif
+
 // It looks values up among the block's sixteen.
 template <class Format>
 struct Block<Int4, Format> {
@@ -51,11 +92,11 @@ struct Block<Int4, Format> {
   Floats table[kValues / kLanes];
 
   QK_INLINE explicit Block(uint32_t word) {
+    const Floats scale = round_to<typename Format::Element>(splat_scale(Int4::scale(word)));
     QK_UNROLL
     for (int i = 0; i < kValues / kLanes; ++i) {
       const Ints levels = lane_numbers() + (i * kLanes - int(Int4::zero(word)));
-      const Floats values =
-          __builtin_convertvector(levels, Floats) * splat_scale(Int4::scale(word));
+      const Floats values = __builtin_convertvector(levels, Floats) * scale;
       if constexpr (Format::kStep == kLanes) {
         table[i] = round_to<typename Format::Element>(values);
       } else {

@@ -25,8 +25,8 @@ struct Octet {
 
 template <class T, class S>
 struct Octet<T, S, true> {
-  Codes<typename S::Format> codes[2];
-  uint32_t words[2];
+  using Format = typename S::Format;
+  uint32_t codes[2][2], words[2];
 
   QK_DEVICE void load(uint32_t stage, int first_row, int octet, int slice, int block_shift) {
     const int run = S::run_with_word(slice * kMmaDepth / kRun, block_shift);
@@ -34,14 +34,21 @@ struct Octet<T, S, true> {
     for (int half = 0; half < 2; ++half) {
       const uint32_t row =
           stage + S::packed_row(half * S::kHalf + first_row + octet * 8 + lane_index() / 4);
-      codes[half].load(row, slice);
+      uint32_t (&own)[2] = codes[half];
+      if constexpr (std::is_same_v<Format, Fp8>) {
+        const uint32_t first = row + slice * kMmaDepth + lane_index() % 4 * 2;
+        own[0] = ptx::load_halfword(first), own[1] = ptx::load_halfword(first + 8);
+      } else {
+        const uint32_t nibbles =
+            ptx::load_word(row + slice / 2 * kVectorBytes + lane_index() % 4 * 4);
+        own[0] = nibbles >> slice % 2 * 8, own[1] = own[0] >> 4;
+      }
       words[half] = ptx::load_word(row + S::kCodeBytes + run * 4);
     }
   }
 
   QK_DEVICE uint32_t operand(int half, int which) const {
-    const float2 pair = codes[half].pair(which, words[half]);
-    return pack_pair<T>(pair.x, pair.y);
+    return Unpacker<T, Format>{words[half]}(codes[half][which]);
   }
 };
 

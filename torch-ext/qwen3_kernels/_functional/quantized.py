@@ -67,7 +67,10 @@ class QuantizedWeight:
         rows_of_a_scale = BLOCK if is_fp8 and out.dim() == 2 else 1
         pieces = self.codes.split(step), self.scales.split(step // rows_of_a_scale)
         for index, (codes, scales) in enumerate(zip(*pieces)):
-            values = (_from_fp8 if is_fp8 else _from_int4)(codes, scales, self.block)
+            if is_fp8:
+                values = _from_fp8(codes, scales, self.block)
+            else:
+                values = _from_int4(codes, scales, self.block, out.dtype)
             out[index * step : (index + 1) * step] = values[..., : self.columns]
         return out
 
@@ -93,7 +96,7 @@ def quantize(weight: Tensor, format: str) -> QuantizedWeight:
         _to_fp8 if format == "fp8" else _to_int4,
         weight.split(_piece_length(weight.shape)),
     )
-    codes, scales = map(torch.cat, zip(*(convert(piece.float().contiguous()) for piece in pieces)))
+    codes, scales = map(torch.cat, zip(*(convert(piece.contiguous()) for piece in pieces)))
     return QuantizedWeight(codes, scales, weight.shape[-1], BLOCK, weight.dtype)
 
 
@@ -126,7 +129,7 @@ def unpacked(
 
 
 def share_a_launch(weights: Sequence[Weight]) -> bool:
-    return len({_kind(weight) for weight in weights}) == 1
+    return QuantizedWeight not in map(type, weights) or len(set(map(_kind, weights))) == 1
 
 
 def check_columns(name: str, weight: Weight, columns: Sequence[int]) -> None:
@@ -163,7 +166,7 @@ def _in_blocks(values: Tensor, dim: int, size: int) -> Tensor:
 
 
 def _to_fp8(values: Tensor) -> tuple[Tensor, Tensor]:
-    blocks = _in_blocks(_in_blocks(values, -2, BLOCK), -1, BLOCK)
+    blocks = _in_blocks(_in_blocks(values.float(), -2, BLOCK), -1, BLOCK)
     scales = blocks.abs().amax((-3, -1), keepdim=True) / _FP8_MAX
     scales = scales.masked_fill(scales == 0, 1)
     codes = (blocks / scales).clamp_(-_FP8_MAX, _FP8_MAX).flatten(-2).flatten(-3, -2)
@@ -172,9 +175,12 @@ def _to_fp8(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _to_int4(values: Tensor) -> tuple[Tensor, Tensor]:
-    blocks = _in_blocks(values, -1, BLOCK)
+    blocks = _in_blocks(values.float(), -1, BLOCK)
     low, high = blocks.amin(-1, keepdim=True).clamp(max=0), blocks.amax(-1, True).clamp(min=0)
-    bits = (high / _INT4_MAX - low / _INT4_MAX).view(torch.int32) & ~_ZERO_MASK
+    least = high / _INT4_MAX - low / _INT4_MAX
+    near = least.to(values.dtype)  # a product rounds it so, and rounding up keeps all in range
+    rounded = near.nextafter(torch.full_like(near, torch.inf)).where(near < least, near)
+    bits = rounded.float().view(torch.int32) & ~_ZERO_MASK
     scales = bits.view(torch.float32).masked_fill(bits == 0, 1)
     zeros = (-low / scales).round().nan_to_num().clamp(0, _INT4_MAX)
     codes = (blocks / scales).round_().add_(zeros).nan_to_num_().clamp_(0, _INT4_MAX)
@@ -187,9 +193,9 @@ def _from_fp8(codes: Tensor, scales: Tensor, block: int) -> Tensor:
     return (_in_blocks(codes.float(), -1, block) * scales).flatten(-2)
 
 
-def _from_int4(codes: Tensor, words: Tensor, block: int) -> Tensor:
+def _from_int4(codes: Tensor, words: Tensor, block: int, dtype: torch.dtype) -> Tensor:
     runs = codes.unflatten(-1, (codes.shape[-1] // 8, 1, 8))
     shifts = torch.arange(0, 16, 4, dtype=torch.int16, device=codes.device)[:, None]
     values = _in_blocks((runs >> shifts & _INT4_MAX).flatten(-3).float(), -1, block)
-    scales, zeros = (words & ~_ZERO_MASK).view(torch.float32), words & _ZERO_MASK
+    scales, zeros = (words & ~_ZERO_MASK).view(torch.float32).to(dtype), words & _ZERO_MASK
     return ((values - zeros[..., None]) * scales[..., None]).flatten(-2)
