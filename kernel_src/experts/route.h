@@ -21,36 +21,44 @@ struct RouteArgs {
 
 // A team shares a token: a warp of the GPU, or one thread of the CPU. Each round finds the highest
 // key under the last. Keys are distinct, so the ids are too, whatever the logits hold.
+//
+// A member keeps its first few keys, and its first result, in registers. For Qwen3's sizes on a GPU
+// that is all of them.
 template <class T, class Team>
 QK_HOST_DEVICE void route_token(const RouteArgs& args, int64_t token, Team team) {
   using namespace sampling;
+  constexpr int kKept = 4;
   const T* logits = args.logits.at<T>(token, 0);
   int64_t* ids = args.ids + token * args.top_k;
   float* weights = args.weights + token * args.top_k;
-  Key last = 0;
-  float highest = 0;
-  double total = 0;  // in fp32, hundreds of terms would lose several bits
+  const auto key_of = [&](int e) {
+    const float logit = to_float(logits[e]);
+    return make_key(logit == logit ? ordinal_of(logit) : kOrdinalOfNan, e);
+  };
+  Key kept[kKept], last = 0, first = 0, own = 0;
+  for (int i = 0; i < kKept; ++i) {  // one that repeats changes nothing
+    const int e = team.rank() + i * Team::kSize;
+    kept[i] = key_of(e < args.experts ? e : 0);
+  }
   for (int j = 0; j < args.top_k; ++j) {
     Key best = 0;
-    for (int e = team.rank(); e < args.experts; e += Team::kSize) {
-      const float logit = to_float(logits[e]);
-      const Key key = make_key(logit == logit ? ordinal_of(logit) : kOrdinalOfNan, e);
-      if (j == 0 || key < last) best = higher(best, key);
-    }
+    const auto consider = [&](Key key) { best = higher(best, j == 0 || key < last ? key : 0); };
+    for (const Key key : kept) consider(key);
+    for (int e = team.rank() + kKept * Team::kSize; e < args.experts; e += Team::kSize)
+      consider(key_of(e));
     last = team.max(best);
-    if (j == 0) highest = score_of(last);
-    const float weight = expf(score_of(last) - highest);
-    total += weight;
-    if (j % Team::kSize == team.rank()) ids[j] = id_of(last), weights[j] = weight;
+    if (j == 0) first = last;
+    if (j == team.rank()) own = last;
+    if (j % Team::kSize == team.rank()) ids[j] = id_of(last);
   }
-  if (!args.normalizes) {
-    double share = 0;
-    for (int e = team.rank(); e < args.experts; e += Team::kSize) {
-      share += expf(to_float(logits[e]) - highest);
-    }
-    total = team.sum(float(share));
+  const auto weigh = [&](Key key) { return expf(score_of(key) - score_of(first)); };
+  const auto weight_of = [&](int j) { return weigh(j == team.rank() ? own : key_of(int(ids[j]))); };
+  double share = 0;  // in fp32, hundreds of terms would lose several bits
+  for (int i = team.rank(); i < (args.normalizes ? args.top_k : args.experts); i += Team::kSize) {
+    share += args.normalizes ? weight_of(i) : weigh(key_of(i));
   }
-  for (int j = team.rank(); j < args.top_k; j += Team::kSize) weights[j] /= float(total);
+  const float total = team.sum(float(share));
+  for (int j = team.rank(); j < args.top_k; j += Team::kSize) weights[j] = weight_of(j) / total;
 }
 
 void route_cpu(const RouteArgs& args, int64_t first_token, int64_t end_token);
