@@ -31,9 +31,14 @@ class Product(NamedTuple):
     rows: tuple[int, ...]  # of each weight
     k: int
     dtype: torch.dtype = torch.bfloat16
+    format: str | None = None  # of packed weights
+
+    @property
+    def bits(self) -> int:
+        return {None: 16, "fp8": 8, "int4": 4}[self.format]
 
     def tilings(self) -> list[Tiling]:
-        flags = self.form == "swiglu", self.form == "fp32"
+        flags = self.form == "swiglu", self.form == "fp32", self.bits
         fields = qk.ops.gemm_tilings(_on_gpu(), self.m, self.rows, self.k, *flags)
         return list(map(Tiling._make, zip(*[iter(fields)] * len(Tiling._fields), strict=True)))
 
@@ -42,21 +47,23 @@ class Product(NamedTuple):
         n = sum(self.rows)
         shapes = [(self.m, self.k), (n,), (self.m, n), *((rows, self.k) for rows in self.rows)]
         a, bias, residual, *b = (randn(*s, dtype=self.dtype, device="cpu").cuda() for s in shapes)
+        given = [qk.quantize(weight, self.format) for weight in b] if self.format else b
+        b = [weight.dequantize() for weight in given] if self.format else b
         return {
-            "plain": (lambda: qk.gemm(a, *b), lambda: reference.gemm(a, *b)),
+            "plain": (lambda: qk.gemm(a, *given), lambda: reference.gemm(a, *b)),
             "add": (
-                lambda: qk.gemm_add(a, *b, residual, bias),
+                lambda: qk.gemm_add(a, *given, residual, bias),
                 lambda: reference.gemm(a, *b, bias, residual),
             ),
             "fp32": (
-                lambda: qk.gemm(a, *b, out_dtype=torch.float32),
+                lambda: qk.gemm(a, *given, out_dtype=torch.float32),
                 lambda: reference.gemm(a, *b),
             ),
             "qkv": (
-                lambda: torch.cat(qk.gemm_qkv(a, *b, bias), -1),
+                lambda: torch.cat(qk.gemm_qkv(a, *given, bias), -1),
                 lambda: reference.gemm(a, torch.cat(b), bias),
             ),
-            "swiglu": (lambda: qk.gemm_swiglu(a, *b), lambda: reference.swiglu(a, *b)),
+            "swiglu": (lambda: qk.gemm_swiglu(a, *given), lambda: reference.swiglu(a, *b)),
         }[self.form]
 
 
@@ -84,6 +91,12 @@ _FORMS = [
     ("swiglu", (200, 200), 136),
     ("swiglu", (75, 75), 64),
 ]
+_PACKED_FORMS = [
+    ("add", (328,), 512),
+    ("fp32", (203,), 256),
+    ("qkv", (264, 272, 40), 256),
+    ("swiglu", (200, 200), 768),
+]
 # Blocks take several tiles, or many stages.
 _LARGER = [
     Product("add", 1100, (4104,), 64),
@@ -91,16 +104,21 @@ _LARGER = [
     Product("qkv", 40, (6000, 1000, 8), 64),
     Product("plain", 13, (72,), 6152),
     Product("add", 130, (136,), 2048),
+    Product("add", 1100, (4104,), 256, format="fp8"),
+    Product("swiglu", 600, (4104, 4104), 256, format="int4"),
+    Product("plain", 13, (72,), 6144, format="int4"),
+    Product("add", 3, (30000,), 256, format="fp8"),
 ]
 
 
 def cases() -> Iterator[tuple[Product, int]]:
     """Products, each with the index of a tiling to force."""
     turn = itertools.count()
-    for dtype, (form, rows, k) in itertools.product(HALVES, _FORMS):
+    forms = [(None, form) for form in _FORMS] + [*itertools.product(["fp8", "int4"], _PACKED_FORMS)]
+    for dtype, (format, (form, rows, k)) in itertools.product(HALVES, forms):
         seen = set()
         for m in range(5, 262, 8):
-            product = Product(form, m, rows, k, dtype)
+            product = Product(form, m, rows, k, dtype, format)
             by_kernel: dict[tuple[int, ...], list[int]] = {}
             for index, tiling in enumerate(product.tilings()):
                 if HOPPER or m > min(tiling.group_rows, 56):  # more than one tile of tokens

@@ -77,16 +77,23 @@ def packed():
                 qk.gemm_add(new(m, k), weight, new(m, n), new(n))
                 qk.gemm_qkv(new(m, k), weight, weight, weight)
                 qk.gemm_swiglu(new(m, k), weight, weight)
+        weight, x = qk.quantize(new(72, 512), format), new(3, 512)
+        packing = [weight.codes], [weight.scales], weight.block
+        qk.ops.gemm_normed(new(3, 72), new(3, 512), x, x[0], 1e-6, *packing, False, None)
 
 
 def experts():
-    for hidden, width in [(128, 64), (67, 21)]:
-        plain = new(8, 2 * width, hidden), new(8, hidden, width)
+    for hidden, width, dtype in [
+        (256, 256, torch.bfloat16),
+        (67, 21, torch.bfloat16),
+        (128, 64, torch.float16),
+    ]:
+        plain = new(8, 2 * width, hidden, dtype=dtype), new(8, hidden, width, dtype=dtype)
         for stacks in plain, *([qk.quantize(w, f) for w in plain] for f in ("fp8", "int4")):
             for tokens in (1, 9, 90, 200, 700):
                 ids, weights = qk.route(new(tokens, 8), 2, normalize=tokens > 9)
                 ids[tokens // 2 :: 50, 0] = -1
-                qk.experts(new(tokens, hidden), *stacks, ids, weights)
+                qk.experts(new(tokens, hidden, dtype=dtype), *stacks, ids, weights)
 
 
 def generate():
@@ -96,6 +103,10 @@ def generate():
     model, inputs = small_qwen3("cuda", torch.bfloat16), prompts([30, 7], "cuda")
     ends = {"max_new_tokens": 6, "eos_token_id": list(range(1, 200))}
     qk.generate(model, **inputs, **options, **ends, num_return_sequences=2)
+    # Rows that are split among blocks, with those alone on their multiprocessors and not.
+    wide = small_qwen3("cuda", torch.bfloat16, hidden_size=256, head_dim=128)
+    for lengths in ([1100], [600] + [3] * 70):
+        qk.generate(wide, **prompts(lengths, "cuda"), max_new_tokens=3)
     qk.generate(small_moe("cuda", torch.bfloat16), **inputs, max_new_tokens=3)
     for sizes in ({}, {"intermediate_size": 75}):
         adapted = qk.patch(with_lora(small_qwen3("cuda", torch.float16, **sizes)))

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernels import get_local_kernel
 
-from . import every_gemm, reference
+from . import every_gemm, every_kernel, reference
 from .helpers import (
     FLOATS,
     HALVES,
@@ -69,9 +69,10 @@ def test_the_sanitizers_cases_reach_every_kernel_in_the_library(cuda):
     if ON_SM100:
         pytest.skip("the larger cases are torch's here")
     (library,) = VARIANT.glob("*.so")
-    mangled = rf"_ZN2qk4{FAMILY}\w+?4gemmI(\w+?)6ParamsE".encode()
+    mangled = rf"_ZN2qk4{FAMILY}\w*?4gemmI(\w+?)6ParamsE".encode()
     compiled = set(re.findall(mangled, library.read_bytes()))
-    run = {name for name in kernels_run(every_gemm.exercise) if f"qk::{FAMILY}::" in name}
+    names = kernels_run(lambda: (every_gemm.exercise(), every_kernel.experts()))
+    run = {name for name in names if f"qk::{FAMILY}::" in name}
     assert len(run) == len(compiled) > 0
 
 
@@ -98,7 +99,11 @@ def test_the_fitter_finds_a_cost_that_the_model_had_wrong():
     def product(m, n, k):
         """On a made-up card, where a pair of blocks takes 0.8 of the time of two alone."""
         tilings = [[0, 64, 1, 64, 1, 1, 10.0], [0, 64, 1, 64, 1, 2, 8.0]]
-        return {"facts": [132, 66, 32, 2000], "product": ["plain", m, [n], k], "tilings": tilings}
+        return {
+            "facts": [132, 66, 32, 2000],
+            "product": ["plain", m, [n], k, 16],
+            "tilings": tilings,
+        }
 
     samples = fit.Samples([product(128, n, 512) for n in (512, 1024, 2048)], fit.compile_model())
     costs = fit.read_costs()

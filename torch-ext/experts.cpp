@@ -6,13 +6,6 @@
 namespace qk::binding {
 namespace {
 
-// The shape of `like`, but for its last size.
-std::vector<int64_t> with_width(const Tensor& like, int64_t width) {
-  std::vector<int64_t> sizes = like.sizes().vec();
-  sizes.back() = width;
-  return sizes;
-}
-
 void check_result(Named result, ScalarType type, Named like, int64_t width) {
   check_same_device(result, like);
   check_shape(result, with_width(like.tensor, width));
@@ -66,11 +59,7 @@ experts::Args check(const Tensor& out, const Tensor& x, const Weight& gate_up, c
   check_shape({"weights", weights}, {tokens, top_k});
   float_dtype({"weights", weights});
   check_result({"out", out}, x.scalar_type(), {"x", x}, hidden);
-  if (residual) {
-    check_like({"residual", *residual}, {"x", x});
-    check_shape({"residual", *residual}, x.sizes());
-    check_disjoint({"out", out}, {"residual", *residual});
-  }
+  check_residual(residual, {"x", x}, out);
   experts::Args args{};
   args.tokens = int(tokens), args.top_k = int(top_k);
   args.gate_up.dtype = args.down.dtype = dtype;

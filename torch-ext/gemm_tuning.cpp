@@ -7,10 +7,12 @@ namespace {
 
 // The fields of each Tiling, end to end, for a dense product on the GPU of `on`.
 std::vector<int64_t> gemm_tilings(const Tensor& on, int64_t m, std::vector<int64_t> weight_rows,
-                                  int64_t k, bool gated, bool fp32_out) {
+                                  int64_t k, bool gated, bool fp32_out, int64_t weight_bits) {
   if (weight_rows.size() > kMaxWeights) throw std::runtime_error("too many weights");
+  constexpr int kUsualBlockShift = 7;
   GemmArgs args{};
   args.gated = gated, args.fp32_out = fp32_out;
+  args.format = format_of(int(weight_bits)), args.block_shift = kUsualBlockShift;
   args.m = int(m), args.k = int(round_up(k, kGemmAlignment));
   for (size_t i = 0; i < weight_rows.size(); ++i) {
     args.b[i].rows = weight_rows[i];
@@ -46,8 +48,8 @@ void force_gemm_tiling(const Tensor&, int64_t index) { forced_gemm_tiling = int(
 
 Operations gemm_tuning_operations() {
   return {
-      {"gemm_tilings(Tensor on, int m, int[] weight_rows, int k, bool gated, bool fp32_out) -> "
-       "int[]",
+      {"gemm_tilings(Tensor on, int m, int[] weight_rows, int k, bool gated, bool fp32_out, "
+       "int weight_bits) -> int[]",
        TORCH_BOX(&gemm_tilings)},
       {"gemm_gpu_facts(Tensor on) -> int[]", TORCH_BOX(&gemm_gpu_facts)},
       {"force_gemm_tiling(Tensor on, int index) -> ()", TORCH_BOX(&force_gemm_tiling)},

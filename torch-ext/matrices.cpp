@@ -62,6 +62,13 @@ Matrix operand(Tensor& tensor, int64_t k) {
   return *matrix_in_place(tensor = padded_copy(tensor, k));
 }
 
+void check_residual(const MaybeTensor& residual, Named like, const Tensor& out) {
+  if (!residual) return;
+  check_like({"residual", *residual}, like);
+  check_shape({"residual", *residual}, out.sizes());
+  check_disjoint({"out", out}, {"residual", *residual});
+}
+
 WeightFormat Weight::format() const {
   if (!scales_) return WeightFormat::kPlain;
   return values_.element_size() == 1 ? WeightFormat::kFp8 : WeightFormat::kInt4;
@@ -113,7 +120,7 @@ void Weight::place(GemmArgs& args, int index) {
   if (!has_dense_rows(*scales_) || scales_->numel() == 0) {
     scales_ = padded_copy(*scales_, ceil_div<int64_t>(args.k, block_columns_));
   }
-  args.block_shift = __builtin_ctzll(block_columns_);
+  args.block_shift = block_shift();
   args.scales[index] = {static_cast<const uint32_t*>(scales_->data_ptr()), row_stride(*scales_)};
   args.groups.scale_words = expert_stride(*scales_);
 }

@@ -18,6 +18,9 @@ Matrix matrix_to_read(Tensor& tensor);
 // Where the kernels cannot address an operand, first replaces it by a copy padded to k columns.
 Matrix operand(Tensor& tensor, int64_t k);
 
+// It is optional, and has the dtype of `like` and the shape of `out`.
+void check_residual(const MaybeTensor& residual, Named like, const Tensor& out);
+
 // A matrix of weights, or a stack of them. With scales, `values` are a packed weight's codes.
 class Weight {
  public:
@@ -28,6 +31,7 @@ class Weight {
   Named named() const { return {name_, values_}; }
   int64_t rows() const { return values_.size(values_.dim() - 2); }
   WeightFormat format() const;
+  int block_shift() const { return scales_ ? __builtin_ctzll(block_columns_) : 0; }
 
   // `shape` is that of the weight unpacked.
   void check(Sizes shape, Named tokens, Named out) const;

@@ -11,6 +11,7 @@ namespace {
 struct Recording {
   std::shared_ptr<Graph> graph;
   std::vector<Tensor> scratch;  // the last is the largest
+  MaybeTensor counters;
 };
 
 // Never destroyed, since CUDA may shut down first.
@@ -56,6 +57,12 @@ Tensor allocate_scratch(const Tensor& like, int64_t bytes) {
     kept.push_back(allocate(like, {bytes}, ScalarType::Byte));
   }
   return kept.back();
+}
+
+int* recorded_counters(const Tensor& like, int64_t count) {
+  MaybeTensor& counters = open_recording->counters;
+  if (!counters) torch::stable::fill_(*(counters = allocate(like, {count}, ScalarType::Int)), 0);
+  return static_cast<int*>(counters->data_ptr());
 }
 
 Operations recording_operations() {

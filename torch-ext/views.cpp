@@ -7,6 +7,12 @@ Tensor allocate(const Tensor& like, Sizes sizes, std::optional<ScalarType> type)
   return torch::stable::new_empty(like, sizes, type);
 }
 
+std::vector<int64_t> with_width(const Tensor& like, int64_t width) {
+  std::vector<int64_t> sizes = like.sizes().vec();
+  sizes.back() = width;
+  return sizes;
+}
+
 std::optional<Rows> rows_in_place(const Tensor& tensor) {
   const Sizes sizes = tensor.sizes(), strides = tensor.strides();
   if (sizes.back() > 1 && strides.back() != 1) return std::nullopt;

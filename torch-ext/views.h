@@ -17,6 +17,9 @@ using torch::headeronly::ScalarType;
 // A new contiguous tensor on the device of `like`.
 Tensor allocate(const Tensor& like, Sizes sizes, std::optional<ScalarType> type = std::nullopt);
 
+// The shape of `like`, but for its last size.
+std::vector<int64_t> with_width(const Tensor& like, int64_t width);
+
 // Nothing if the last dimension is not dense, or if the others are too tangled.
 std::optional<Rows> rows_in_place(const Tensor& tensor);
 
@@ -37,6 +40,9 @@ Graph* graph_being_recorded();
 // Bytes for the next kernels alone. A recording keeps them, and lends them to its later kernels
 // too.
 Tensor allocate_scratch(const Tensor& like, int64_t bytes);
+
+// Zeros that the open recording keeps, and lends to all its kernels. Each must leave them zero.
+int* recorded_counters(const Tensor& like, int64_t count);
 
 // Calls f(stream) with the tensor's device current. A CPU-only build never instantiates f.
 template <class F>

@@ -46,12 +46,22 @@ class Samples:
 
     def __init__(self, products: Sequence[dict[str, Any]], model: ctypes.CDLL) -> None:
         fields = [
-            [*p["facts"], form == "swiglu", form == "fp32", m, k, *[*rows, 0, 0][:3], *tiling[:-1]]
+            [
+                *p["facts"],
+                form == "swiglu",
+                form == "fp32",
+                bits,
+                m,
+                k,
+                *[*rows, 0, 0][:3],
+                *tiling[:-1],
+            ]
             for p in products
-            for form, m, rows, k in [p["product"]]
+            for form, m, rows, k, bits in [p["product"]]
             for tiling in p["tilings"]
         ]
         self.model, self.fields = model, np.array(fields, np.int32)
+        self.has_plain = any(p["product"][-1] == 16 for p in products)
         self.times = np.log([tiling[-1] for p in products for tiling in p["tilings"]])
         self.counts = np.array([len(p["tilings"]) for p in products])
         self.starts = self.counts.cumsum() - self.counts
@@ -89,10 +99,14 @@ def loss(samples: Samples, costs: Array) -> float:
 
 
 def fit(samples: Samples, costs: Array) -> Array:
-    """Adam on the logarithms of the constants, with slopes from finite differences."""
+    """Adam on the logarithms of the constants, with slopes from finite differences. Packed products
+    alone set only their own constants."""
+    names = [name for name, _ in CONSTANT.findall(HEADER.read_text())]
+    is_free = np.array([samples.has_plain or "packed_" in name for name in names])
     mean, square, nudges = np.zeros(len(costs)), np.zeros(len(costs)), np.eye(len(costs)) * 1e-3
     for step in range(1, STEPS + 1):
         slopes = np.array([loss(samples, costs * (1 + n)) for n in nudges]) - loss(samples, costs)
+        slopes *= is_free
         mean += 0.2 * (slopes - mean)
         square += (slopes**2 - square) / min(step, 30)
         costs = costs * np.exp(-RATE * (1 - step / STEPS) * mean / (np.sqrt(square) + 1e-7))

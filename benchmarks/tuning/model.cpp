@@ -6,7 +6,7 @@ namespace {
 // As fit.py lays them out.
 struct Sample {
   int multiprocessors, clusters_of_two, clusters_of_four, memory_bytes_per_cycle;
-  int gated, fp32_out, m, k, weight_rows[qk::kMaxWeights];
+  int gated, fp32_out, weight_bits, m, k, weight_rows[qk::kMaxWeights];
   int flipped, width, warpgroups, group_rows, weight_cluster, token_cluster;
 };
 
@@ -25,6 +25,7 @@ extern "C" void predict(const Sample* samples, int count, const qk::sm90::Costs*
     gpu.memory_bytes_per_cycle = s->memory_bytes_per_cycle;
     gpu.shared_bytes_per_block = kHopperSharedBytes;
     args.gated = s->gated, args.fp32_out = s->fp32_out, args.m = s->m, args.k = s->k, args.n = 0;
+    args.format = format_of(s->weight_bits);
     for (int p = 0; p < args.projections(); ++p) args.n += args.b[p].rows = s->weight_rows[p];
     args = with_rounded_tokens(args);
     const Tiling tiling{s->flipped,    s->width,          s->warpgroups,

@@ -27,7 +27,7 @@ POOL_ELEMENTS = 1 << 31
 Call = Callable[[], object]
 
 
-def products(seed: int) -> Iterator[tuple[str, Product]]:
+def plain_products(seed: int) -> Iterator[tuple[str, Product]]:
     """Each with the name of its model, or of its random shape."""
     rng = random.Random(seed)
 
@@ -47,9 +47,19 @@ def products(seed: int) -> Iterator[tuple[str, Product]]:
             yield f"random {index}", Product(form, between(*limits), rows, k)
 
 
+def packed_products(seed: int) -> Iterator[tuple[str, Product]]:
+    """Those of the plain ones that Hopper's kernel serves packed, in each format by turns."""
+    formats = itertools.cycle(["fp8", "int4", "int4", "fp8", "int4", "fp8", "fp8"])
+    for name, product in plain_products(seed):
+        if product.k % 256 == 0 and product.form != "fp32":
+            yield name, product._replace(format=next(formats))
+
+
 def seconds(product: Product) -> float:
     weights = sum(product.rows) * product.k
-    return LAUNCH_SECONDS + max(2 * product.m * weights / FLOPS, 2 * weights / BYTES_PER_SECOND)
+    return LAUNCH_SECONDS + max(
+        2 * product.m * weights / FLOPS, weights * product.bits / 8 / BYTES_PER_SECOND
+    )
 
 
 def shortlist(tilings: Sequence[Tiling], count: int, rng: random.Random) -> list[int]:
@@ -73,24 +83,33 @@ class Bench:
     """One product's operands. Each call takes the next weights, so that they come from memory."""
 
     def __init__(self, product: Product, pool: torch.Tensor) -> None:
-        self.product, (form, m, rows, k, _) = product, product
+        self.product, (form, m, rows, k, *_) = product, product
         n = rows[0] if form == "swiglu" else sum(rows)
         self.a, self.residual = pool[-m * k :].view(m, k), pool[: m * n].view(m, n).clone()
         self.out = pool.new_empty(m, n, dtype=torch.float32 if form == "fp32" else None)
-        size = sum(rows) * k
+        size = sum(rows) * k * product.bits // 16
         sets = min(len(pool) // size, max(2, (256 << 20) // size), 128)
-        whole = pool[: sets * size].view(sets, -1, k)
-        self.weights = itertools.cycle([(w, *w.split(rows)) for w in whole])
+        whole = pool[: sets * size].view(sets, sum(rows), -1)
+        if product.format:
+            packed = [qk.quantize(pool[: r * k].view(r, k), product.format) for r in rows]
+            whole = torch.cat([weight.codes for weight in packed]).repeat(sets, 1, 1)
+            self.scales = [weight.scales for weight in packed]
+        self.weights = itertools.cycle([w.split(rows) for w in whole])
         self.calls = max(1, min(16, round(GRAPH_SECONDS / seconds(product))))
 
-    def ours(self, ops: Any = qk.ops) -> None:
-        form, (_, *weights) = self.product.form, next(self.weights)
-        if form == "swiglu":
+    def ours(self) -> None:
+        ops, form, weights = qk.ops, self.product.form, next(self.weights)
+        residual = self.residual if form == "add" else None
+        if self.product.format:
+            ops.gemm_packed(
+                self.out, self.a, weights, self.scales, 128, form == "swiglu", None, residual
+            )
+        elif form == "swiglu":
             ops.gemm_swiglu(self.out, self.a, *weights)
         elif form == "qkv":
             ops.gemm_qkv(self.out, self.a, *weights, None)
         else:
-            ops.gemm(self.out, self.a, *weights, None, self.residual if form == "add" else None)
+            ops.gemm(self.out, self.a, *weights, None, residual)
 
     def capture(self, call: Call) -> torch.cuda.CUDAGraph:
         # torch.cuda.graph would synchronize and empty the cache each time.
@@ -125,7 +144,8 @@ class Bench:
         return [total * 1e3 / self.calls / (ROUNDS - 1) for total in totals]
 
 
-def sweep(budget: float, seed: int, pool: torch.Tensor) -> Iterator[dict[str, Any]]:
+def sweep(budget: float, seed: int, packed: bool, pool: torch.Tensor) -> Iterator[dict[str, Any]]:
+    products = packed_products if packed else plain_products
     chosen = [(name, p) for name, p in products(seed) if seconds(p) < LONGEST_SECONDS]
     rng = random.Random(seed)
     rng.shuffle(chosen)
@@ -137,7 +157,7 @@ def sweep(budget: float, seed: int, pool: torch.Tensor) -> Iterator[dict[str, An
         indices = shortlist(tilings, max(LEAST_TILINGS, int(share / each)), rng)
         times = bench.time([bench.capture_tiling(index) for index in indices])
         rows = [[*tilings[i][:-1], round(us, 2)] for i, us in zip(indices, times, strict=True)]
-        yield {"name": name, "product": product[:-1], "tilings": rows}
+        yield {"name": name, "product": [*product[:4], product.bits], "tilings": rows}
 
 
 def main() -> None:
@@ -145,6 +165,7 @@ def main() -> None:
     parser.add_argument("file", type=Path, help="to write, such as h100.json.gz")
     parser.add_argument("--seconds", type=float, default=120, help="roughly how long to take")
     parser.add_argument("--seed", type=int, default=0, help="of the random shapes and sizes")
+    parser.add_argument("--packed", action="store_true", help="FP8 and 4-bit weights, not 16-bit")
     options = parser.parse_args()
     pool = torch.randn(POOL_ELEMENTS, dtype=torch.bfloat16, device="cuda")
     torch.cuda.synchronize()
@@ -152,7 +173,7 @@ def main() -> None:
         record = {
             "card": torch.cuda.get_device_name(),
             "facts": qk.ops.gemm_gpu_facts(pool),
-            "products": list(sweep(options.seconds, options.seed, pool)),
+            "products": list(sweep(options.seconds, options.seed, options.packed, pool)),
         }
     options.file.write_bytes(gzip.compress(json.dumps(record).encode()))
 

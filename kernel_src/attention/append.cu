@@ -1,72 +1,27 @@
-// A head of q, k or v belongs to eight lanes. Each holds values from the head's first half and
-// their partners in the rotation from the second. Latency bounds the speed of few tokens, memory of
-// many.
-#include "attention/attention.h"
+// Stores new tokens. Latency bounds the speed of few, and memory that of many.
+#include "attention/append.cuh"
 #include "common/launch.cuh"
-#include "common/ptx/grid.cuh"
-#include "common/vector.cuh"
-#include "common/warp.cuh"
 
 namespace qk {
 namespace {
 
-constexpr int kLanesPerHead = kMaxHeadDim / kHeadDimStep;
+using namespace attention;
+
 constexpr int kHeadsPerBlock = 16;
 
-// From each lane's part of the head's sum of squares. NaN marks a token with no place.
-QK_DEVICE float scale_of(float sum, const AppendArgs& args, const AppendArgs::Place& place) {
-  const float mean = warp_sum(sum, kLanesPerHead) / float(args.shape.head_dim);
-  return !place.exists ? NAN : args.q_weight ? rsqrtf(mean + args.eps) : 1.0f;
-}
-
-// `side` is the half that `own` is from.
-QK_DEVICE float rotate(int side, float own, float partner, float cos, float sin) {
-  return fmaf(own, cos, (side == 0 ? -partner : partner) * sin);
-}
-
-// For heads that suit the tensor cores: a lane has one vector of each half. R is the type of RoPE.
+// For heads that suit the tensor cores. R is the type of RoPE.
 template <class T, class R>
 __global__ void __launch_bounds__(kLanesPerHead* kHeadsPerBlock)
     append_vectors(const __grid_constant__ AppendArgs args) {
-  constexpr int kLength = kVectorLength<T>;
   ptx::allow_next_kernel();
   const int token = blockIdx.x, index = blockIdx.y * kHeadsPerBlock + threadIdx.y;
-  const int half = args.shape.head_dim / 2, start = threadIdx.x * kLength;
-  const bool active = start < half && index < args.count_heads();
   if (const T* weights = args.head_of<T>(token, index, {}).weights; weights && token == 0) {
     ptx::prefetch_to_l2(weights + threadIdx.x * args.shape.head_dim / kLanesPerHead);
   }
   ptx::wait_for_previous_kernel();
-
-  const AppendArgs::Place place = args.place_of(token);
-  const auto head = args.head_of<T>(token, index, place);
-  Vector<T> x[2] = {}, weight[2] = {};
-  Vector<R, kLength> cos[2] = {}, sin[2] = {};
-#pragma unroll
-  for (int side = 0; side < 2 && active; ++side) {
-    const int offset = start + side * half;
-    x[side] = Vector<T>::load(head.source + offset);
-    weight[side] = head.weights ? Vector<T>::load(head.weights + offset)
-                                : Vector<T>::of([](int) { return 1.0f; });
-    cos[side] = Vector<R, kLength>::load(args.cos.at<R>(token, 0) + offset);
-    sin[side] = Vector<R, kLength>::load(args.sin.at<R>(token, 0) + offset);
-  }
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < 2 * kLength; ++i) {
-    sum = fmaf(x[i / kLength][i % kLength], x[i / kLength][i % kLength], sum);
-  }
-  const float scale = scale_of(sum, args, place);
-  if (!active || !(head.is_q || place.exists)) return;
-
-  const auto normed = [&](int side, int i) { return x[side][i] * scale * weight[side][i]; };
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const Vector<T> rotated = Vector<T>::of([&](int i) {
-      return rotate(side, normed(side, i), normed(1 - side, i), cos[side][i], sin[side][i]);
-    });
-    (head.is_v ? x[side] : rotated).store(head.target + start + side * half);
-  }
+  NewHead<T, R> head(args, token, index);
+  head.compute();
+  head.store();
 }
 
 // For any other head: two passes, element by element.

@@ -100,6 +100,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 }  // namespace
 }  // namespace attention
 
+bool attention_cuda_appends(const AttentionArgs& args, const Gpu& gpu) {
+  return args.shape.suits_tensor_cores() && !args.batch.query_starts && args.append.fp32_rope &&
+         gpu.multiprocessors <= kArrivalCounters;
+}
+
 int64_t attention_scratch_bytes(const AttentionArgs& args, const Gpu& gpu) {
   using namespace attention;
   if (is_decode(args)) return decode_scratch_bytes(args, gpu);

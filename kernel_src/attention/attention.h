@@ -84,12 +84,24 @@ struct AttentionArgs {
   Heads out, q;
   Cache cache;
   Batch batch;
-  // Whether the kernels that may still be running write only `q` and the queries' own tokens. The
-  // rest may then be read before the wait.
-  bool has_settled_past;
+
+  // A step of decoding may do without the launches before and after, if `attention_cuda_appends`.
+  // `append` then makes the queries, and the kernels that may still be running must write only its
+  // q, k and v. All else is read before the wait.
+  AppendArgs append;
+  int* arrivals;  // kArrivalCounters zeros, which it leaves so
+  // From this cache to the next layer's, in elements. Fetched in its own layer, that would queue
+  // behind a product's weights.
+  int64_t to_next_cache;
+
+  QK_HOST_DEVICE bool appends() const { return arrivals != nullptr; }
 };
 
+constexpr int kArrivalCounters = 1024;  // one for each multiprocessor
+
 void attention_cpu(const AttentionArgs& args, ParallelFor parallel_for);
+
+bool attention_cuda_appends(const AttentionArgs& args, const Gpu& gpu);
 
 int64_t attention_scratch_bytes(const AttentionArgs& args, const Gpu& gpu);
 

@@ -89,36 +89,52 @@ __global__ void __launch_bounds__(kThreads) spread(const __grid_constant__ Args 
   }
 }
 
+// The first product has waited for all before it, so only the results must come after the wait.
 template <class T>
 __global__ void __launch_bounds__(kThreads) add_up(const __grid_constant__ Args args) {
-  constexpr int kLength = kVectorLength<T>;
+  constexpr int kLength = kVectorLength<T>, kBatch = 8;  // of pairs, whose loads overlap
   ptx::allow_next_kernel();
-  ptx::wait_for_previous_kernel();
   const int token = blockIdx.x, column = own_column(), count = args.down.n - column;
-  if (count <= 0) return;
   const Groups& groups = args.down.groups;
+  Vector<T> added = {};
+  if (count > 0 && args.residual.data) {
+    const T* residual = args.residual.at<T>(token, column);
+    added = args.has_whole_vectors
+                ? Vector<T>::load(residual)
+                : Vector<T>::of([&](int i) { return i < count ? to_float(residual[i]) : 0.0f; });
+  }
   float sums[kLength] = {};
-#pragma unroll 8
-  for (int j = 0; j < args.top_k; ++j) {
-    const int pair = token * args.top_k + j;
-    const int place = groups.list                         ? args.places[pair]
-                      : groups.has(args.ids.at(token, j)) ? pair
-                                                          : -1;
-    // No branch, so that the loads overlap.
-    const float weight = place >= 0 ? *args.weights.at<float>(token, j) : NAN;
-    const auto result = Vector<T>::load(args.down.out.at<T>(max(place, 0), column));
+  for (int first = 0; first < args.top_k; first += kBatch) {
+    // A lane looks up each pair.
+    const int j = min(first + lane_index() % kBatch, args.top_k - 1), pair = token * args.top_k + j;
+    const int place = groups.list ? max(args.places[pair], 0) : pair;
+    const float given = *args.weights.at<float>(token, j);
+    const float weight = groups.has(args.ids.at(token, j)) ? given : NAN;
+    const T* rows[kBatch];
+    float weights[kBatch];
 #pragma unroll
-    for (int i = 0; i < kLength; ++i) sums[i] = __fmaf_rn(weight, result[i], sums[i]);
+    for (int b = 0; b < kBatch; ++b) {
+      rows[b] = args.down.out.at<T>(__shfl_sync(kAllLanes, place, b), count > 0 ? column : 0);
+      weights[b] = __shfl_sync(kAllLanes, weight, b);
+    }
+    ptx::wait_for_previous_kernel();
+    Vector<T> results[kBatch];
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) results[b] = Vector<T>::load(rows[b]);
+#pragma unroll
+    for (int i = 0; i < kBatch * kLength; ++i) {
+      const int b = i / kLength;
+      if (first + b < args.top_k)
+        sums[i % kLength] = __fmaf_rn(weights[b], results[b][i % kLength], sums[i % kLength]);
+    }
   }
-  const T* residual = args.residual.data ? args.residual.at<T>(token, column) : nullptr;
+  if (count <= 0) return;
   T* out = args.out.at<T>(token, column);
-  if (args.has_whole_vectors) {
-    const auto added = residual ? Vector<T>::load(residual) : Vector<T>{};
+  if (args.has_whole_vectors)
     return Vector<T>::of([&](int i) { return sums[i] + added[i]; }).store(out);
-  }
 #pragma unroll
   for (int i = 0; i < kLength; ++i) {
-    if (i < count) out[i] = from_float<T>(sums[i] + (residual ? to_float(residual[i]) : 0.0f));
+    if (i < count) out[i] = from_float<T>(sums[i] + added[i]);
   }
 }
 
@@ -148,6 +164,7 @@ void run_cuda(Args args, const Stream& stream) {
     args.gate_up.a = args.x, args.gate_up.groups.shares_rows = true;
   }
   gemm_cuda(args.gate_up, stream);
+  args.down.has_settled_weights = true;
   gemm_cuda(args.down, stream);
   dispatch_half(args.down.dtype, [&](auto type) {
     launch<add_up<decltype(type)>>(by_vectors(args.tokens, args.down.n), stream, args);

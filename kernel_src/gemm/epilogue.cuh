@@ -13,10 +13,14 @@ struct Part {
   int first_token, first_column, tall_rows, wide_rows;
 };
 
+QK_DEVICE float swiglu(float gate, float up) {
+  return __fmul_rn(__fdividef(gate, __fadd_rn(1.0f, __expf(-gate))), up);
+}
+
 // For a warp's accumulators: kStrips of 16 rows of the tall operand, by kWidth rows of the wide
-// one. In a strip, a thread has two tall rows, eight apart, by two neighbouring wide rows in each
+// one. In a strip, a thread has two tall rows, kApart apart, by two neighbouring wide rows in each
 // octet of them. Usually the tall operand is the weights, and if kFlipped the tokens.
-template <class T, int kWidth, bool kFlipped, int kStrips = 1>
+template <class T, int kWidth, bool kFlipped, int kStrips = 1, int kApart = 8>
 class Epilogue {
  public:
   static constexpr int kStripSums = kWidth / 2, kSums = kStrips * kStripSums;
@@ -48,7 +52,7 @@ class Epilogue {
   QK_DEVICE void load_bias() {
     if (!kFlipped && args_.bias) {
       for (int half = 0; half < 2; ++half) {
-        const int row = tall_row_ + half * 8;
+        const int row = tall_row_ + half * kApart;
         bias_[half] = row < part_.tall_rows ? bias(part_.first_column + row) : 0.0f;
       }
     }
@@ -65,9 +69,7 @@ class Epilogue {
 
   static QK_DEVICE void apply_swiglu(float* gates, const float* ups) {
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      gates[i] = __fmul_rn(__fdividef(gates[i], __fadd_rn(1.0f, __expf(-gates[i]))), ups[i]);
-    }
+    for (int i = 0; i < kSums; ++i) gates[i] = swiglu(gates[i], ups[i]);
   }
 
   // Into an `out` of this type, which is T or float.
@@ -120,8 +122,8 @@ class Epilogue {
       for (int octet = 0; octet < kWidth / 8; ++octet, address += 8 * wide_stride) {
 #pragma unroll
         for (int i = 0; i < 4; i += kStep) {
-          if (octet * 8 + i % 2 < wide_rows && tall_row + i / 2 * 8 < part_.tall_rows) {
-            f(address + i % 2 * wide_stride + i / 2 * 8 * tall_stride,
+          if (octet * 8 + i % 2 < wide_rows && tall_row + i / 2 * kApart < part_.tall_rows) {
+            f(address + i % 2 * wide_stride + i / 2 * kApart * tall_stride,
               strip * kStripSums + octet * 4 + i);
           }
         }

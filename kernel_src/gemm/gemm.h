@@ -23,6 +23,13 @@ struct Matrix {
   }
 };
 
+// RMSNorm of the tokens on their way in, with the bits that `rmsnorm` gives.
+struct TokenNorm {
+  const void* weight = nullptr;  // none for no norm
+  float eps = 0;
+  Matrix out;  // optional: gets the normalised tokens
+};
+
 struct GemmArgs {
   DType dtype;
   bool fp32_out;
@@ -34,6 +41,10 @@ struct GemmArgs {
   Matrix residual;        // optional
   Matrix out;             // overlaps none of the others
   const void* bias;       // optional
+  TokenNorm norm;
+  // Whether no kernel that may still be running writes the weights or the groups. They may then be
+  // read before the wait.
+  bool has_settled_weights;
 
   WeightFormat format;  // of all of `b`
   int block_shift;      // 2^block_shift columns of a packed weight share a word of `scales`
@@ -51,6 +62,10 @@ struct GemmArgs {
     return {first.words + expert * groups.scale_words, first.stride, first.first_row};
   }
 
+  int64_t weight_row_bytes() const {
+    return b[0].stride * (format == WeightFormat::kPlain ? 2 : 1);
+  }
+
   // How many of `b` have columns of their own in `out`. Unused ones have no rows.
   QK_HOST_DEVICE int projections() const { return gated ? 1 : kMaxWeights; }
 };
@@ -61,9 +76,10 @@ inline int count_weight_tiles(const GemmArgs& args, int tile_rows) {
   return tiles;
 }
 
-// Whether one of our kernels serves this product on this GPU.
+// Whether one of our kernels serves this product, and its norm if it has one, on this GPU.
 bool gemm_cuda_serves(const GemmArgs& args, const Gpu& gpu);
 
+// A grouped product lets the next kernel start only once it has waited for the one before.
 void gemm_cuda(const GemmArgs& args, const Stream& stream);
 
 }  // namespace qk

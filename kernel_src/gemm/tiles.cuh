@@ -36,4 +36,9 @@ struct WeightTile {
   }
 };
 
+struct Tile {
+  WeightTile weights;
+  Group group;
+};
+
 }  // namespace qk

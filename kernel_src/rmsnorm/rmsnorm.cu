@@ -8,14 +8,13 @@
 
 #include "common/launch.cuh"
 #include "common/ptx/grid.cuh"
-#include "common/vector.cuh"
-#include "common/warp.cuh"
+#include "rmsnorm/order.cuh"
 #include "rmsnorm/rmsnorm.h"
 
 namespace qk {
 namespace {
 
-constexpr int kMaxThreads = 1024;
+using norm::kMaxThreads;
 
 // Few rows are bound by latency: they are spread thinly and prefetched. From this size on, both
 // cost more than they gain, as a GPU starts less than one block a nanosecond.
@@ -41,13 +40,13 @@ QK_DEVICE float row_scale(float sum, const Params& params) {
   sum = warp_sum(sum, blockDim.x);
   if (blockDim.x > kWarpSize) {
     __shared__ float of_block[kMaxThreads / kWarpSize];
-    const int lane = threadIdx.x % kWarpSize, warps = blockDim.x / kWarpSize;
+    const int warps = blockDim.x / kWarpSize;
     float* warp_sums = of_block + threadIdx.y * warps;
-    if (lane == 0) warp_sums[threadIdx.x / kWarpSize] = sum;
+    if (lane_index() == 0) warp_sums[warp_index()] = sum;
     __syncthreads();
-    sum = warp_sum(lane < warps ? warp_sums[lane] : 0.0f);
+    sum = norm::sum_of_warps(warp_sums, warps);
   }
-  return rsqrtf(fmaf(sum, params.inverse_width, params.args.eps));
+  return norm::scale_of(sum, params.inverse_width, params.args.eps);
 }
 
 template <class T, class W, int kVectors, bool kAdd>
@@ -94,13 +93,12 @@ __global__ void __launch_bounds__(kMaxThreads)
       x[v] = Vector<T>::of([&](int i) { return x[v][i] + residual[v][i]; });
       x[v].store(args.summed.at<T>(row) + start);
     }
-#pragma unroll
-    for (int i = 0; i < kLength; ++i) sum = fmaf(x[v][i], x[v][i], sum);
+    sum = norm::add_squares(sum, x[v]);
   });
   const float scale = row_scale(sum, params);
   for_each_vector([&](int v, int start) {
     if constexpr (!kEarlyWeight) weight[v] = Weights::load(weight_row + start);
-    Vector<T>::of([&](int i) { return x[v][i] * scale * weight[v][i]; }).store(out_row + start);
+    norm::scaled(x[v], scale, weight[v]).store(out_row + start);
   });
 }
 
@@ -139,19 +137,10 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
-// A vector each while one warp will do. Beyond that two, to keep enough loads in flight.
-int threads_per_row(int64_t vectors) {
-  const int64_t wanted = vectors <= kWarpSize ? vectors : ceil_div(vectors, 2);
-  if (wanted > kWarpSize) return int(std::min<int64_t>(round_up(wanted, kWarpSize), kMaxThreads));
-  int threads = 1;
-  while (threads < wanted) threads *= 2;
-  return threads;
-}
-
 template <class T, class W>
 void launch_rmsnorm(const RmsNormArgs& args, const Stream& stream) {
   const int64_t vectors = ceil_div(args.width, kVectorLength<T>);
-  const int threads = threads_per_row(vectors);
+  const int threads = norm::threads_per_row(vectors);
   const bool is_large = args.rows * args.width * int64_t(sizeof(T)) >= kLargeBytes;
   const int rows_per_block = std::max(1, (is_large ? kLargeBlock : kSmallBlock) / threads);
   const int64_t blocks = ceil_div(args.rows, rows_per_block);

@@ -1,4 +1,6 @@
 // A block for each row. There is little data: latency bounds the speed.
+#include <type_traits>
+
 #include "common/launch.cuh"
 #include "common/ptx/grid.cuh"
 #include "step/step.h"
@@ -11,7 +13,8 @@ constexpr int kThreads = 256;
 template <class Operation>
 __global__ void __launch_bounds__(kThreads)
     for_each_row(const __grid_constant__ Operation operation) {
-  ptx::allow_next_kernel();
+  // The layers read the tokens' angles and places before their waits.
+  if (!std::is_same_v<Operation, Embed>) ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
   operation(blockIdx.x, Team{int(threadIdx.x), kThreads});
 }

@@ -4,47 +4,52 @@
 // they hand each other a span's best scores, and then its weights.
 #pragma once
 
-#include "attention/decode/work.cuh"
-#include "common/ptx/grid.cuh"
+#include "attention/decode/append.cuh"
 
 namespace qk::attention::decoding {
 
+template <class T>
 struct Exchange {
+  NewToken<T> token;
   uint2 weights[kSpanTiles][kTileSteps][kWarpSize];
   float step_sums[kSpanTiles][kTileSteps][kWarpSize];
   alignas(kVectorBytes) float tops[kBlockHeads][kSpanTiles][kAttendingWarps];
 };
 
-template <class T>
+template <class T, bool kAppends>
 class Attender {
   static_assert(kAttendingWarps == kMaxHeadDim / kStep, "a warp has one step of columns");
 
  public:
   QK_DEVICE Attender(const Params& params, const Piece& piece, Stages<T>& stages,
-                     Exchange& exchange, int kv_head, int first_in_group)
+                     Exchange<T>& exchange, int kv_head, int first_in_group)
       : params_(params),
         args_(params.args),
         piece_(piece),
         stages_(stages),
         exchange_(exchange),
         head_(kv_head * args_.shape.group() + first_in_group + row_in(0)),
-        has_head_(first_in_group + row_in(0) < args_.shape.group()) {}
+        has_head_(first_in_group + row_in(0) < args_.shape.group()),
+        has_pages_(check_pages()) {
+    if (kAppends) exchange_.token.prepare(args_.append, piece_, kv_head, first_in_group);
+  }
 
   QK_DEVICE void run(bool stores) {
-    const bool has_pages = check_pages();
     ptx::wait_for_previous_kernel();
-    load_query();
+    kAppends ? load_query(exchange_.token.query(row_in(0)))
+             : load_query(args_.q.at<T>(piece_.row, head_));
     Sums total;
 #pragma unroll 1
     for (int span = piece_.first_span; span < piece_.end_span; ++span) {
       const int tiles = piece_.tiles_in(span);
+      const int new_token = piece_.context - 1 - span * kSpan;  // past all tiles of earlier spans
       float scores[kSpanTiles][kStepElements];
-      score_keys(scores, tiles, piece_.tokens_in(span));
+      score_keys(scores, tiles, piece_.tokens_in(span), new_token);
       ptx::sync_warps(kAttendingWarps);
       const float tops = read_tops();
-      weigh(scores, tops, has_pages);
+      weigh(scores, tops);
       ptx::sync_warps(kAttendingWarps);
-      const Sums sums = add_values(tiles, tops);
+      const Sums sums = add_values(tiles, tops, new_token);
       if (!stores) continue;
       piece_.split.spans ? store_partial(sums, span) : fold(total, sums);
     }
@@ -58,8 +63,7 @@ class Attender {
     float columns[kStepElements] = {};
   };
 
-  QK_DEVICE void load_query() {
-    const T* query = args_.q.at<T>(piece_.row, head_);
+  QK_DEVICE void load_query(const T* query) {
 #pragma unroll
     for (int dims = 0; dims < kMaxHeadDim / kStep; ++dims) {
       const bool exists = has_head_ && dims * kStep < args_.shape.head_dim;
@@ -74,17 +78,22 @@ class Attender {
 
   // A row's last piece looks at all pages of its sequence. This is one warp's share of them.
   QK_DEVICE bool check_pages() const {
-    if (piece_.end_span * kSpan < piece_.context) return true;
+    if (!piece_.is_last()) return true;
     return __all_sync(kAllLanes, args_.batch.has_pages(args_.cache, piece_.sequence, threadIdx.x,
                                                        kAttendingWarps * kWarpSize));
   }
 
   // The keys are mma's 16 rows and the heads its 8 columns, so that none of it is idle.
-  QK_DEVICE void score_keys(float (&scores)[kSpanTiles][kStepElements], int tiles, int tokens) {
+  QK_DEVICE void score_keys(float (&scores)[kSpanTiles][kStepElements], int tiles, int tokens,
+                            int new_token) {
     float by_key[kSpanTiles][4] = {};
 #pragma unroll
     for (int tile = 0; tile < kSpanTiles && tile < tiles; ++tile) {
       const auto stage = stages_.await_full();
+      if (kAppends && new_token / kStep == tile * kTileSteps + warp_index()) {
+        exchange_.token.fill_in(NewToken<T>::kKey, stage, new_token % kTile, 0, stage.kVectors,
+                                args_.shape.head_dim);
+      }
 #pragma unroll
       for (int dims = 0; dims < kMaxHeadDim / kStep; ++dims) {
         uint32_t keys[4];
@@ -131,8 +140,7 @@ class Attender {
     return __shfl_sync(kAllLanes, tops, tile, kRowLanes);
   }
 
-  QK_DEVICE void weigh(float (&scores)[kSpanTiles][kStepElements], float tops,
-                       bool has_pages) const {
+  QK_DEVICE void weigh(float (&scores)[kSpanTiles][kStepElements], float tops) const {
 #pragma unroll
     for (int tile = 0; tile < kSpanTiles; ++tile) {
       const float top = top_through(tops, tile);
@@ -142,11 +150,11 @@ class Attender {
       round_weights<T>(operand, scores[tile]);
       exchange_.weights[tile][warp_index()][lane_index()] = {operand[0], operand[2]};
       exchange_.step_sums[tile][warp_index()][lane_index()] =
-          has_pages ? step_sum(scores[tile], 0) : NAN;
+          has_pages_ ? step_sum(scores[tile], 0) : NAN;
     }
   }
 
-  QK_DEVICE Sums add_values(int tiles, float tops) {
+  QK_DEVICE Sums add_values(int tiles, float tops, int new_token) {
     Sums sums;
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile) {
@@ -161,6 +169,11 @@ class Attender {
 #pragma unroll
       for (float& sum : sums.columns) sum = __fmul_rn(sum, shrink);
       const auto stage = stages_.await_full();
+      if (kAppends && new_token / kTile == tile) {
+        constexpr int kVectors = kStep / kVectorLength<T>;
+        exchange_.token.fill_in(NewToken<T>::kValue, stage, new_token % kTile,
+                                warp_index() * kVectors, kVectors, args_.shape.head_dim);
+      }
 #pragma unroll
       for (int step = 0; step < kTileSteps; ++step) {
         stage.add_values(sums.columns, {weights[step].x, 0, weights[step].y, 0}, step,
@@ -209,9 +222,9 @@ class Attender {
   const AttentionArgs& args_;
   const Piece& piece_;
   Stages<T>& stages_;
-  Exchange& exchange_;
+  Exchange<T>& exchange_;
   const int head_;  // this lane's
-  const bool has_head_;
+  const bool has_head_, has_pages_;
   uint32_t query_[kMaxHeadDim / kStep][2];
 };
 

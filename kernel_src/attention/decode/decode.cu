@@ -2,7 +2,8 @@
 //
 // A block streams one piece of a row through shared memory, for one key-value head. Some warps load
 // and the others attend, so that neither waits for the other's instructions. The cache is read
-// once, and that read bounds the speed. A second kernel folds the spans of rows that were split.
+// once, and that read bounds the speed. A second kernel folds the spans of rows that were split,
+// except in a decoding step of few rows.
 #include <algorithm>
 
 #include "attention/decode/attend.cuh"
@@ -22,8 +23,12 @@ constexpr int kStageBytes = Tile<F16, kMaxHeadDim>::kBytes;
 
 template <class T>
 struct Storage {
-  Exchange exchange;
+  union {
+    Exchange<T> exchange;
+    LastArrival arrival;
+  };
   Band::Storage band;
+  Barrier block;
   typename Stages<T>::Barriers barriers[Stages<T>::kMost];
 };
 
@@ -31,19 +36,21 @@ constexpr int kFixedBytes = round_up(sizeof(Storage<F16>), 128);
 
 // A block that is alone on its multiprocessor may take several pieces, and leaves registers for a
 // block that folds. Otherwise each piece has a block.
-template <class T, bool kIsAlone>
+template <class T, bool kIsAlone, bool kAppends>
 __global__ void __launch_bounds__(kThreads + kIsAlone * kMaxHeadDim,
                                   kIsAlone ? 1 : kBlocksPerMultiprocessor)
     decode_attention(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) char shared[];
   auto& storage = *reinterpret_cast<Storage<T>*>(shared);
   ptx::allow_next_kernel();
+  if (kAppends) NewToken<T>::prefetch_weights(params.args.append);
   if (threadIdx.x == 0) {
 #pragma unroll
     for (auto& stage : storage.barriers) {
       stage.full.init(kLoadingWarps * kWarpSize), stage.empty.init(kAttendingWarps * kWarpSize);
     }
   }
+  BlockSync sync(storage.block);
   Stages<T> stages(shared + kFixedBytes, storage.barriers, params.stages);
   const int first_index = int(blockIdx.x) / params.head_blocks;
   const int head_block = blockIdx.x - first_index * params.head_blocks.value;
@@ -54,7 +61,8 @@ __global__ void __launch_bounds__(kThreads + kIsAlone * kMaxHeadDim,
 
   // The work is cut before the wait, and again if the kernel before has changed the lengths. A
   // block that is alone has nothing to hide that check behind, so it starts on its guess.
-  bool is_guess = !params.args.has_settled_past;
+  bool is_guess = !kAppends;
+  constexpr bool kFolds = kIsAlone && kAppends;
   const auto was_stale = [&](const Band& band) {
     is_guess = false;
     __syncthreads();
@@ -62,22 +70,31 @@ __global__ void __launch_bounds__(kThreads + kIsAlone * kMaxHeadDim,
   };
 #pragma unroll 1
   for (int index = first_index;;) {
-    Band band(params, storage.band);
+    Band band(params, storage.band, sync);
     const int pieces = band.cut(index);
     bool is_current = true;
     if (is_guess) {
-      if (kIsAlone && loads && index < pieces) Loader<T>(params.args, piece, kv_head).prefetch();
+      if (kIsAlone && loads && index < pieces)
+        Loader<T, kAppends>(params.args, piece, kv_head).prefetch();
       ptx::wait_for_previous_kernel();
       if (!loads) band.check(), is_current = !band.was_stale();
       if (!kIsAlone && was_stale(band)) continue;
     }
-    if (blockIdx.x + index == 0) band.publish_splits();
-    if (index < pieces) {
-      loads ? Loader<T>(params.args, piece, kv_head).run(stages)
-            : Attender<T>(params, piece, stages, storage.exchange, kv_head, first_in_group)
-                  .run(/*stores=*/is_current);
+    if (blockIdx.x + index == 0 && !kFolds) band.publish_splits();
+    if (index < pieces && loads) {
+      Loader<T, kAppends>(params.args, piece, kv_head).run(stages, /*is_early=*/kFolds);
+    } else if (index < pieces) {
+      Attender<T, kAppends>(params, piece, stages, storage.exchange, kv_head, first_in_group)
+          .run(/*stores=*/is_current);
+      if (kFolds && piece.split.spans) {
+        const int group = params.args.shape.group();
+        fold_if_last<T>(params, piece, head_block, kv_head * group + first_in_group,
+                        min(group - first_in_group, kBlockHeads), storage.arrival);
+      }
     }
-    if (kIsAlone && is_guess && was_stale(band)) continue;
+    const bool is_stale = kIsAlone && is_guess && was_stale(band);
+    if (kIsAlone) sync.warps_have_parted();
+    if (is_stale) continue;
     index += int(gridDim.x) / params.head_blocks;
     if (!kIsAlone || index >= pieces) return ptx::wait_for_previous_kernel();
   }
@@ -89,6 +106,9 @@ constexpr int kSpareSpans = 2048;
 constexpr int kShortRow = 4;
 // Where blocks come in waves, the last ones must be short: this many make a multiprocessor's share.
 constexpr int kMostPiecesInShare = 3;
+
+// The first spans of this many blocks are few enough to stay in L2 for a layer.
+constexpr int kMostBlocksAhead = 32;
 
 struct Plan {
   Params params;
@@ -119,6 +139,7 @@ struct Plan {
     // Two blocks on one multiprocessor would take twice as long while another stands idle.
     if (is_alone)
       shape.shared_bytes = std::max(shape.shared_bytes, gpu.shared_bytes_per_block / 2 + 1);
+    if (blocks > kMostBlocksAhead) params.args.to_next_cache = 0;
     if (spans > params.least_piece) {
       params.room = std::min(rows * spans, 2 * rows + kSpareSpans / bands);
       partial_bytes = int64_t(bands) * params.room * args.shape.q_heads * sizeof(Partial);
@@ -127,12 +148,12 @@ struct Plan {
   }
 };
 
-template <class T>
+template <class T, bool kAppends>
 void launch_decode(const Plan& plan, const Stream& stream) {
   const Params& params = plan.params;
-  plan.is_alone ? launch<decode_attention<T, true>>(plan.shape, stream, params)
-                : launch<decode_attention<T, false>>(plan.shape, stream, params);
-  if (!params.splits) return;
+  plan.is_alone ? launch<decode_attention<T, true, kAppends>>(plan.shape, stream, params)
+                : launch<decode_attention<T, false, kAppends>>(plan.shape, stream, params);
+  if (!params.splits || (plan.is_alone && kAppends)) return;
   const int rows = params.args.batch.rows;
   const int blocks = stream.gpu.multiprocessors * (plan.is_alone ? 1 : kFoldBlocks);
   const int heads = std::clamp(blocks / rows, 1, params.args.shape.q_heads);
@@ -152,7 +173,10 @@ void decode(const AttentionArgs& args, void* scratch, const Stream& stream) {
     plan.params.partials = static_cast<Partial*>(scratch);
     plan.params.splits = reinterpret_cast<Split*>(static_cast<char*>(scratch) + plan.partial_bytes);
   }
-  dispatch_half(args.shape.dtype, [&](auto type) { launch_decode<decltype(type)>(plan, stream); });
+  dispatch_half(args.shape.dtype, [&](auto type) {
+    using T = decltype(type);
+    args.appends() ? launch_decode<T, true>(plan, stream) : launch_decode<T, false>(plan, stream);
+  });
 }
 
 }  // namespace qk::attention

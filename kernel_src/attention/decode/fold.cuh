@@ -13,6 +13,8 @@ struct alignas(kVectorBytes) SpanFold {
   float sum;  // of the span's weights
 };
 
+QK_DEVICE int own_column() { return threadIdx.x % kMaxHeadDim; }
+
 // A span for each lane of a warp. Those past a row's end change nothing.
 class Spans {
  public:
@@ -20,7 +22,8 @@ class Spans {
     if (count <= 0) return;
     if (lane_index() < count) own_ = partials[lane_index()].softmax[0];
 #pragma unroll
-    for (int s = 0; s < kWarpSize; ++s) columns_[s] = s < count ? partials[s].sums[threadIdx.x] : 0;
+    for (int s = 0; s < kWarpSize; ++s)
+      columns_[s] = s < count ? partials[s].sums[own_column()] : 0;
   }
 
   QK_DEVICE void fold_into(Softmax& total, float& column, const Scale& scale,
@@ -44,20 +47,48 @@ class Spans {
   float columns_[kWarpSize];
 };
 
-template <class T>
+// It loads kAhead spans at a time: one or two for each lane.
+template <class T, int kAhead>
 QK_DEVICE void fold_head(const Params& params, int row, int head, const Split& split,
                          SpanFold (&folds)[kWarpSize]) {
   Softmax total;
   float column = 0;
   const Partial* partials = &params.partial(row, split.first, head);
 #pragma unroll 1
-  for (int left = split.spans; left > 0; left -= 2 * kWarpSize, partials += 2 * kWarpSize) {
-    const Spans first(partials, left), second(partials + kWarpSize, left - kWarpSize);
+  for (int left = split.spans; left > 0; left -= kAhead, partials += kAhead) {
+    const Spans first(partials, left), second(partials + kWarpSize, min(left, kAhead) - kWarpSize);
     first.fold_into(total, column, params.scale, folds);
-    if (left > kWarpSize) second.fold_into(total, column, params.scale, folds);
+    if (min(left, kAhead) > kWarpSize) second.fold_into(total, column, params.scale, folds);
   }
-  if (threadIdx.x < params.args.shape.head_dim) {
-    params.args.out.at<T>(row, head)[threadIdx.x] = from_float<T>(column * total.inverse());
+  if (own_column() < params.args.shape.head_dim) {
+    params.args.out.at<T>(row, head)[own_column()] = from_float<T>(column * total.inverse());
+  }
+}
+
+struct LastArrival {
+  SpanFold folds[kAttendingWarps][kWarpSize];
+  bool is_last;
+};
+
+// For the attending warps of a block that has stored a piece's partials. The last such block of a
+// row folds them, so none waits for another.
+template <class T>
+QK_DEVICE void fold_if_last(const Params& params, const Piece& piece, int head_block,
+                            int first_head, int heads, LastArrival& shared) {
+  ptx::sync_warps(kAttendingWarps);
+  if (threadIdx.x == 0) {
+    int* count = params.args.arrivals + piece.row * params.head_blocks.value + head_block;
+    const int own = piece.end_span - piece.first_span;
+    shared.is_last = ptx::add_in_order(count, own) + own == piece.split.spans;
+    if (shared.is_last) *count = 0;
+  }
+  ptx::sync_warps(kAttendingWarps);
+  if (!shared.is_last) return;
+#pragma unroll 1
+  for (int head = threadIdx.x / kMaxHeadDim; head < heads;
+       head += kAttendingWarps * kWarpSize / kMaxHeadDim) {
+    fold_head<T, kWarpSize>(params, piece.row, first_head + head, piece.split,
+                            shared.folds[warp_index()]);
   }
 }
 
@@ -74,7 +105,7 @@ __global__ void __launch_bounds__(kMaxHeadDim, kFoldBlocks)
   if (split.spans == 0) return;
 #pragma unroll 1
   for (int head = blockIdx.y; head < params.args.shape.q_heads; head += gridDim.y) {
-    fold_head<T>(params, blockIdx.x, head, split, folds[warp_index()]);
+    fold_head<T, 2 * kWarpSize>(params, blockIdx.x, head, split, folds[warp_index()]);
   }
 }
 

@@ -8,7 +8,7 @@ namespace qk::attention::decoding {
 
 // Half a warp copies an octet, with a lane for each column of vectors. The pages of a span are
 // looked up together, each by a lane of the half that will copy it.
-template <class T>
+template <class T, bool kAppends>
 class Loader {
   using Stage = Tile<T, kMaxHeadDim>;
   static constexpr int kHalves = kLoadingWarps * kWarpSize / Stage::kVectors;
@@ -20,19 +20,13 @@ class Loader {
 
   // The first tile of keys. Its pages may be stale before the wait, but they are checked, and only
   // a hint.
-  QK_DEVICE void prefetch() const {
-    const Found found = look_up(piece_.first_span);
-    const int token = vector() / 2, dim = vector() % 2 * args_.shape.head_dim / 2;
-    for_each_octet(found.keys, found.tokens, 0, [&](int, const T* heads, int tokens) {
-      if (token < tokens) ptx::prefetch_to_l2(heads + token * args_.cache.keys.slot_stride + dim);
-    });
-  }
+  QK_DEVICE void prefetch() const { prefetch(look_up(piece_.first_span), 1, 0, 1, 0); }
 
-  QK_DEVICE void run(Stages<T>& stages) const {
-    const int first_new = piece_.sequence.length - piece_.sequence.rows;
+  // If it `is_early`, it brings to L2 what has no stage yet, and the same span of the next layer.
+  QK_DEVICE void run(Stages<T>& stages, bool is_early) const {
     const int end_span = piece_.end_span;
 #pragma unroll 1
-    for (int span = piece_.first_span; span < end_span; ++span) {
+    for (int span = piece_.first_span; span < end_span; ++span, is_early = false) {
       const Found found = look_up(span);
       const int tiles = piece_.tiles_in(span);
 #pragma unroll 1
@@ -42,12 +36,15 @@ class Loader {
         const int64_t stride =
             is_keys ? args_.cache.keys.slot_stride : args_.cache.values.slot_stride;
         const Stage stage = stages.await_empty();
-        if (span * kSpan + (tile + 1) * kTile > first_new) ptx::wait_for_previous_kernel();
         for_each_octet(is_keys ? found.keys : found.values, found.tokens, tile,
                        [&](int index, const T* heads, int tokens) {
                          stage.copy(index, vector(), heads, stride, tokens, args_.shape.head_dim);
                        });
         stages.fill_after_copies();
+        if (is_early && i + 1 == min(stages.count(), 2 * tiles)) {
+          prefetch(found, tiles, i + 1, 2 * tiles, 0);
+          if (args_.to_next_cache) prefetch(found, tiles, 0, 2 * tiles, args_.to_next_cache);
+        }
       }
     }
     ptx::commit_copies();
@@ -67,10 +64,25 @@ class Loader {
   QK_DEVICE Found look_up(int span) const {
     const Cache& cache = args_.cache;
     const int token = span * kSpan + (vector() % (kSpanTiles * kTurns) * kHalves + half()) * kOctet;
-    const Octet octet = find_octet(args_.batch, piece_.sequence, token, piece_.context);
+    const Octet octet = find_octet(args_.batch, piece_.sequence, token, piece_.context - kAppends);
     return {cache.keys.at<T>(octet.page, kv_head_, octet.slot),
             cache.values.at<T>(octet.page, kv_head_, octet.slot),
             cache.has_page(octet.page) ? octet.tokens : 0};
+  }
+
+  // Tiles `first` to `end` of a span, counted through the keys' and then the values'.
+  QK_DEVICE void prefetch(const Found& found, int tiles, int first, int end, int64_t offset) const {
+    const int token = vector() / 2, dim = vector() % 2 * args_.shape.head_dim / 2;
+#pragma unroll 1
+    for (int i = first; i < end; ++i) {
+      const bool is_keys = i < tiles;
+      const int64_t stride = (is_keys ? args_.cache.keys : args_.cache.values).slot_stride;
+      for_each_octet(is_keys ? found.keys : found.values, found.tokens, is_keys ? i : i - tiles,
+                     [&](int, const T* heads, int tokens) {
+                       if (token < tokens)
+                         ptx::prefetch_to_l2(heads + offset + token * stride + dim);
+                     });
+    }
   }
 
   // Calls f(index in the tile, heads, tokens) with what this half's lanes have found.

@@ -47,8 +47,30 @@ struct Piece {
   int first_span, end_span;
   Split split;
 
+  QK_DEVICE bool is_last() const { return end_span * kSpan >= context; }
   QK_DEVICE int tokens_in(int span) const { return min(context - span * kSpan, kSpan); }
   QK_DEVICE int tiles_in(int span) const { return ceil_div(tokens_in(span), kTile); }
+};
+
+// A barrier for the whole block. compute-sanitizer's racecheck loses track of __syncthreads once
+// some warps have met at a barrier of their own, so from then on a slower kind stands in.
+class BlockSync {
+ public:
+  QK_DEVICE explicit BlockSync(Barrier& barrier) : barrier_(barrier) {
+    if (threadIdx.x == 0) barrier.init(kThreads);
+  }
+
+  QK_DEVICE void operator()() {
+    if (round_ < 0) return __syncthreads();
+    barrier_.arrive();
+    barrier_.wait(round_++);
+  }
+
+  QK_DEVICE void warps_have_parted() { round_ = max(round_, 0); }
+
+ private:
+  Barrier& barrier_;
+  int round_ = -1;
 };
 
 // The pieces of this block's band. Each attending thread looks after one row.
@@ -60,7 +82,8 @@ class Band {
     bool has_changed[kAttendingWarps];  // in the rows of each warp
   };
 
-  QK_DEVICE Band(const Params& params, Storage& storage) : params_(params), storage_(storage) {}
+  QK_DEVICE Band(const Params& params, Storage& storage, BlockSync& sync)
+      : params_(params), storage_(storage), sync_(sync) {}
 
   // For all threads. Returns how many pieces there are, and stores the one of this index.
   QK_DEVICE int cut(int index) {
@@ -83,7 +106,7 @@ class Band {
       const int first = own * each + min(own, longer);
       storage_.piece = {sequence_, row(), context, first, first + each + (own < longer), split_};
     }
-    __syncthreads();
+    sync_();
     return pieces.all;
   }
 
@@ -124,9 +147,9 @@ class Band {
 
   QK_DEVICE Scan scan(int value) const {
     const int through = warp_prefix_sum(value);
-    __syncthreads();
+    sync_();
     if (lane_index() == kWarpSize - 1) storage_.warp_totals[warp_index()] = through;
-    __syncthreads();
+    sync_();
     const int total = lane_index() < kWarps ? storage_.warp_totals[lane_index()] : 0;
     const int earlier = __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? total : 0);
     return {earlier + through - value, __reduce_add_sync(kAllLanes, total)};
@@ -134,6 +157,7 @@ class Band {
 
   const Params& params_;
   Storage& storage_;
+  BlockSync& sync_;
   Sequence sequence_;
   Split split_;
 };
@@ -152,6 +176,8 @@ class Stages {
 
   QK_DEVICE Stages(char* tiles, Barriers* barriers, int count)
       : tiles_(ptx::shared_address(tiles)), barriers_(barriers), count_(count) {}
+
+  QK_DEVICE int count() const { return count_; }
 
   QK_DEVICE Stage await_empty() const {
     barriers_[index_].empty.wait(round_ - 1);

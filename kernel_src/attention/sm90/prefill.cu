@@ -339,7 +339,8 @@ CUtensorMap tensor_map(const AttentionArgs& args, const Heads& heads, int box_ro
   const cuuint64_t strides[] = {heads.slot_stride * sizeof(F16), heads.head_stride * sizeof(F16),
                                 heads.outer_stride * sizeof(F16)};
   const cuuint32_t box[] = {kPanelColumns, cuuint32_t(box_rows), 1, 1};
-  return encode_tensor_map(heads.at<F16>(cache.first_page, 0), 4, sizes, strides, box, true);
+  return encode_tensor_map(heads.at<F16>(cache.first_page, 0), 4, sizes, strides, box,
+                           kPanelColumns * sizeof(F16));
 }
 
 }  // namespace

@@ -44,6 +44,12 @@ QK_DEVICE uint32_t load_halfword(uint32_t address) {
   return half;
 }
 
+QK_DEVICE void store_vector(uint32_t address, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // Both load four 8x8 blocks of 16-bit values. Lanes 8i to 8i + 7 give the addresses of block i's
 // rows, and blocks[i] gets columns 2c and 2c + 1 of row g (see ptx::mma), or of the transpose.
 QK_DEVICE void load_blocks(uint32_t (&blocks)[4], uint32_t address) {

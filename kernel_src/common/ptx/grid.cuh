@@ -25,6 +25,16 @@ QK_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// An atomic addition that also passes on what came before it, to blocks whose additions follow.
+QK_DEVICE int add_in_order(int* count, int amount) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(count), "r"(amount)
+               : "memory");
+  return before;
+}
+
 QK_DEVICE int cluster_size() {
   int size = 1;
 #if __CUDA_ARCH__ >= 900

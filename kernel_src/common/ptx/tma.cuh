@@ -49,6 +49,12 @@ struct Corner {
   int x, y, z;
 };
 
+// Where a vector lands that would lie at `address`, in a box whose rows are swizzled.
+template <int kRowBytes>
+QK_DEVICE uint32_t swizzled(uint32_t address) {
+  return address ^ (address >> 3 & (kRowBytes - kVectorBytes));
+}
+
 QK_DEVICE void tma_prefetch_to_l2(const CUtensorMap& map, Corner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
                "r"(at.x), "r"(at.y), "r"(at.z)

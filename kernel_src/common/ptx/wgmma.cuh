@@ -213,8 +213,12 @@ QK_DEFINE_WGMMA(256)
     }                                                                                     \
   }
 
+QK_DEFINE_WGMMA_FROM_REGISTERS(8, "%6,%7,%8,%9", "%10")
+QK_DEFINE_WGMMA_FROM_REGISTERS(16, "%10,%11,%12,%13", "%14")
+QK_DEFINE_WGMMA_FROM_REGISTERS(32, "%18,%19,%20,%21", "%22")
 QK_DEFINE_WGMMA_FROM_REGISTERS(64, "%34,%35,%36,%37", "%38")
 QK_DEFINE_WGMMA_FROM_REGISTERS(128, "%66,%67,%68,%69", "%70")
+QK_DEFINE_WGMMA_FROM_REGISTERS(256, "%130,%131,%132,%133", "%134")
 
 // A transposed operand's name also says how far apart its panels are.
 QK_DEVICE uint32_t wgmma_panels(uint32_t address, int panel_bytes) {

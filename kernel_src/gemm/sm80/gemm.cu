@@ -70,9 +70,9 @@ __global__ void __launch_bounds__(S::kWarps* kWarpSize, 1)
   extern __shared__ __align__(kLineBytes) char shared[];
   constexpr int kSlices = Consumer<T, S>::kSlices;
   constexpr bool kAllCopy = S::kCopyWarps == 0;
-  ptx::allow_next_kernel();
   const GemmArgs& args = params.args;
   const Tile tile = locate<S>(params);
+  ptx::allow_next_kernel();
   if (tile.group.tokens == 0) return;
   const uint32_t ring = ptx::shared_address(shared);
   const bool only_copies = threadIdx.x >= S::kMmaWarps * kWarpSize;
@@ -166,8 +166,13 @@ void gemm_sm80(const GemmArgs& args, const Stream& stream) {
 }
 
 std::vector<Tiling> list_sm80_tilings(const GemmArgs& args, const Gpu& gpu) {
-  const auto all = sm80::tilings(args, gpu, sm80::PlainShapes{});
-  return {all.begin(), all.end()};
+  const auto list = [&](auto shapes) {
+    const auto all = sm80::tilings(args, gpu, shapes);
+    return std::vector<Tiling>(all.begin(), all.end());
+  };
+  // The formats' tiles are alike.
+  return args.format == WeightFormat::kPlain ? list(sm80::PlainShapes{})
+                                             : list(sm80::PackedShapes<Fp8>{});
 }
 
 }  // namespace qk

@@ -60,9 +60,4 @@ struct Params {
   Divisor weight_rows;  // of a tile, in each matrix
 };
 
-struct Tile {
-  WeightTile weights;
-  Group group;
-};
-
 }  // namespace qk::sm80

@@ -41,6 +41,15 @@ struct Costs {
   double cluster = 295;
   double late_block = 722;  // if a block must wait for the kernel before to leave
   double late_memory = 1810;
+
+  double packed_chunk = 33.3;  // the least for its wgmmas
+  double packed_fp8 = 74.4;    // to unpack 32 rows
+  double packed_int4 = 47;
+  double packed_unhidden = 1.03;  // share of that which another warpgroup's wgmmas do not hide
+  double packed_alone = 26.8;     // more for a chunk, if no other warpgroup works meanwhile
+  double packed_baton = 39.9;     // in place of both, in a relay
+  double packed_baton_column = 1.41;
+  double packed_tile = 4840;
 };
 
 // The 8-norm: limits that are close do not overlap perfectly.
@@ -59,7 +68,7 @@ class CostModel {
   double floor() const { return costs_.start + chunks_ * waves_ * arithmetic() + waves_ * ends(); }
 
   double cycles() const {
-    const double tensor = std::max(arithmetic(), shared_memory()) + costs_.chunk;
+    const double tensor = std::max({arithmetic(), shared_memory(), unpacking()}) + costs_.chunk;
     const double copies = costs_.weight_row * weights_ + costs_.token_row * tokens_;
     const double chunk = soft_maximum(waves_ * tensor, waves_ * copies, l2()) * stalls();
     const double blocks =
@@ -85,17 +94,29 @@ class CostModel {
   int room() const { return gpu_.resident_clusters[plan_.cluster] * plan_.cluster; }
   double idle() const { return 1 - tiles_ / (waves_ * gpu_.multiprocessors); }
 
-  // The next two are for one chunk of a tile.
+  // The next three are for one chunk of a tile.
   double arithmetic() const {
-    return kChunk / 16 * plan_.warpgroups * plan_.matrices() * plan_.width * costs_.wgmma_column *
+    return kChunk / 16 * plan_.warpgroups * columns_ * costs_.wgmma_column *
            (1 - costs_.idle_boost * idle());
   }
 
   double shared_memory() const {
-    const int tall_operands = plan_.form == Form::kGated ? 2 : 1;
+    const int tall_operands = plan_.form == Form::kGated && !plan_.is_packed() ? 2 : 1;
     const double reads =
-        tall_operands * costs_.tall_read + plan_.matrices() * plan_.width * costs_.column_read;
+        tall_operands * costs_.tall_read * density_ + columns_ * costs_.column_read;
     return kChunk / 16 * plan_.warpgroups * reads + costs_.row_write * (weights_ + tokens_);
+  }
+
+  double unpacking() const {
+    if (!plan_.is_packed()) return 0;
+    const bool is_half = plan_.has_relay && !args_.gated && plan_.group_rows <= kWgmmaRows / 2;
+    const double rows = (is_half ? 1 : 2) *
+                        (plan_.weight_bits == Fp8::kBits ? costs_.packed_fp8 : costs_.packed_int4);
+    const double own = std::max(costs_.packed_chunk, arithmetic() / plan_.warpgroups);
+    const double waits = plan_.has_relay
+                             ? costs_.packed_baton + costs_.packed_baton_column * plan_.width
+                             : rows + costs_.packed_alone;
+    return std::max(own + waits, plan_.warpgroups * (own + rows * costs_.packed_unhidden));
   }
 
   // The next two are for one chunk of all tiles.
@@ -118,7 +139,7 @@ class CostModel {
     const double tail = 1 - tiles_ / (waves_ * plan_.blocks());
     const double slowdown =
         1 + costs_.idle * idle() + costs_.reread * (plan_.tokens.count > 1) + costs_.tail * tail;
-    return double(plan_.matrices()) * args_.n * kChunkBytes / gpu_.memory_bytes_per_cycle *
+    return density_ * plan_.matrices() * args_.n * kChunkBytes / gpu_.memory_bytes_per_cycle *
            slowdown;
   }
 
@@ -126,7 +147,8 @@ class CostModel {
   double ends() const {
     const double column = costs_.column + args_.gated * costs_.gated_column +
                           (args_.fp32_out && is_flipped(plan_.form)) * costs_.fp32_column;
-    return costs_.tile + column * plan_.width * plan_.warpgroups;
+    return costs_.tile + plan_.is_packed() * costs_.packed_tile +
+           column * plan_.width * plan_.warpgroups;
   }
 
   const Plan& plan_;
@@ -134,7 +156,10 @@ class CostModel {
   const Gpu& gpu_;
   const Costs& costs_;
   const double tiles_ = plan_.tiles(), waves_ = plan_.waves(), chunks_ = ceil_div(args_.k, kChunk);
-  const double weights_ = plan_.matrices() * plan_.weights.rows, tokens_ = plan_.tokens.rows;
+  const double density_ = double(plan_.weight_bits) / Plain::kBits;
+  const double columns_ = (plan_.is_packed() ? 1 : plan_.matrices()) * plan_.width;  // of wgmmas
+  const double weights_ = density_ * plan_.matrices() * plan_.weights.rows,
+               tokens_ = plan_.tokens.rows;
 };
 
 }  // namespace qk::sm90

@@ -3,6 +3,7 @@
 
 #include "common/ptx/grid.cuh"
 #include "common/ptx/tma.cuh"
+#include "common/ptx/wgmma.cuh"
 #include "common/warp.cuh"
 #include "gemm/sm90/plan.h"
 
@@ -20,21 +21,48 @@ struct Params {
 // Shared memory holds the barriers, the stages, then the slots for results. A stage is `full` once
 // its copies have landed, and `empty` once every warp of the cluster has read it.
 constexpr int kBarrierBytes = 16, kEmptyOffset = 8;
-constexpr int kStagesOffset = kSwizzleAlignment;
-static_assert(kMaxStages * kBarrierBytes <= kStagesOffset);
+constexpr int kBarriersEnd = kMaxStages * kBarrierBytes, kStagesOffset = kSwizzleAlignment;
+static_assert(kBarriersEnd <= kStagesOffset);
 
 constexpr int kWarpgroupWarps = 4, kWarpgroupSize = kWarpgroupWarps * kWarpSize;
-constexpr int kProducers = 2;
+
+// What a kernel is compiled for.
+enum class Grouping { kNever, kAlways, kMaybe };
+
+template <class Element, class Weights, int width, Form form, Grouping grouping>
+struct Kind {
+  using T = Element;
+  using Format = Weights;
+  static constexpr int kWidth = width;
+  static constexpr Form kForm = form;
+  static constexpr Grouping kGrouping = grouping;
+  static constexpr bool kGated = is_gated(form), kFlipped = is_flipped(form);
+  static constexpr bool kPacked = Format::kBits < Plain::kBits;
+  static constexpr bool kMayRelay = kPacked && width <= kWidestRelay;
+  static constexpr bool kMayNormalize = width == kNarrowest;
+  // A warp each for the weights, the tokens and any words. Wide tiles of packed weights need the
+  // registers of these, which only a whole warpgroup can give up.
+  static constexpr bool kMovesRegisters = kPacked && width >= 128;
+  static constexpr int kProducers = kMovesRegisters ? kWarpgroupWarps : 2 + kPacked;
+  static constexpr int kMostWarpgroups = max_warpgroups(width, form, kPacked);
+  static constexpr int kMostThreads = kMostWarpgroups * kWarpgroupSize + kProducers * kWarpSize;
+
+  static QK_DEVICE bool normalizes(const Params& params) {
+    return kMayNormalize && params.args.norm.weight;
+  }
+};
 
 // The first warpgroup's warps share this work, because each does one thing at a time.
+template <class K>
 QK_DEVICE void set_up(const Params& params, uint32_t base, int warp) {
   static_assert(1 + kMaxWeights == kWarpgroupWarps);
   ptx::prefetch_tensor_map(params.operands[warp]);
+  const int writers = (K::normalizes(params) ? 1 : 2) + K::kPacked * kWarpSize;
   const int readers = params.plan.cluster * params.plan.warpgroups * kWarpgroupWarps;
 #pragma unroll
   for (int first = 0; first < kMaxStages; first += kWarpgroupWarps) {
     const uint32_t full = base + (first + warp) * kBarrierBytes;
-    ptx::barrier_init(full, kProducers);
+    ptx::barrier_init(full, writers);
     ptx::barrier_init(full + kEmptyOffset, readers);
   }
   ptx::publish_barrier_init();
@@ -65,5 +93,30 @@ class Ring {
   uint32_t full, data;
   int parity = 0;
 };
+
+// Tells the cluster's blocks that this warp is done with a stage. Lane r tells block r.
+class Releaser {
+ public:
+  QK_DEVICE Releaser(uint32_t base, int cluster)
+      : tells_(lane_index() < cluster),
+        to_empty_(ptx::address_in_block(base, tells_ ? lane_index() : 0) - base + kEmptyOffset) {}
+
+  // Takes the stage's `full` barrier, or 0 for no stage.
+  QK_DEVICE void operator()(uint32_t full) const {
+    ptx::barrier_arrive_if(full != 0 && tells_, full + to_empty_);
+  }
+
+ private:
+  const bool tells_;
+  const uint32_t to_empty_;
+};
+
+// A chunk is this many steps of wgmma. Sizes are in the units that name its operands.
+constexpr int kChunkSteps = kChunk / 16;
+constexpr int kRowSize = kChunkBytes / ptx::kOperandUnit, kStepSize = kRowSize / kChunkSteps;
+
+QK_DEVICE uint32_t normalized_tokens(const Plan& plan, uint32_t base) {
+  return ptx::wgmma_operand(base + kStagesOffset + plan.normalized_offset);
+}
 
 }  // namespace qk::sm90

@@ -16,42 +16,58 @@ bool can_stage(const Plan& plan, const GemmArgs& args) {
   for (int p = 0; p + 1 < args.projections() && args.b[p + 1].rows > 0; ++p) {
     if (args.b[p].rows < plan.weights.rows || args.b[p].rows % kGemmAlignment != 0) return false;
   }
-  return plan.width > kWidestNarrow && !args.fp32_out && has_aligned_rows(args.out, args.n);
+  return plan.width > kWidestNarrow && !plan.has_relay && !args.fp32_out &&
+         has_aligned_rows(args.out, args.n);
 }
 
-void add_stages(Plan& plan, const GemmArgs& args, const Gpu& gpu) {
+int choose_chunks_per_stage(const Plan& plan, const GemmArgs& args, int chunk_bytes) {
+  if (plan.is_packed()) return PackedStage(plan.width, plan.weight_bits).chunks;
+  if (args.k % kChunk != 0 || plan.form == Form::kGatedFlipped) return 1;
   // A stage costs a fixed time to turn over, and a large one is long in arriving.
   constexpr int kMostChunks = 8;
   const int stage_bytes = (plan.width <= kWidestNarrow ? 48 : 32) << 10;
-  const int chunks = ceil_div(args.k, kChunk);
-  const int chunk_bytes = (plan.matrices() * plan.weights.rows + plan.tokens.rows) * kChunkBytes;
-  const bool needs_single = args.k % kChunk != 0 || plan.form == Form::kGatedFlipped;
-  plan.chunks_per_stage = needs_single ? 1 : std::clamp(stage_bytes / chunk_bytes, 1, kMostChunks);
-  while (chunks % plan.chunks_per_stage != 0) --plan.chunks_per_stage;
-  plan.steps = chunks / plan.chunks_per_stage;
+  int chunks = std::clamp(stage_bytes / chunk_bytes, 1, kMostChunks);
+  while (args.k / kChunk % chunks != 0) --chunks;
+  return chunks;
+}
 
-  const int row_bytes = plan.chunks_per_stage * kChunkBytes;
-  plan.tall_bytes = plan.warpgroups * plan.group_rows * row_bytes;
-  plan.wide_bytes = plan.wide_rows * row_bytes;
-  plan.stage_bytes = round_up(plan.chunks_per_stage * chunk_bytes, kSwizzleAlignment);
+void size_stages(Plan& plan, const GemmArgs& args) {
+  const int token_rows = args.norm.weight ? 0 : plan.tokens.rows;
+  const int chunk_bytes = plan.weight_chunk_bytes() + token_rows * kChunkBytes;
+  const int chunks = plan.chunks_per_stage = choose_chunks_per_stage(plan, args, chunk_bytes);
+  plan.steps = ceil_div(args.k, kChunk) / chunks;
+  const int weight_bytes = chunks * plan.weight_chunk_bytes() / plan.matrices();
+  const int token_bytes = chunks * token_rows * kChunkBytes;
+  plan.tall_bytes = is_flipped(plan.form) ? token_bytes : weight_bytes;
+  plan.wide_bytes = is_flipped(plan.form) ? weight_bytes : token_bytes;
+  plan.words_offset = chunks * chunk_bytes;
+  const int words = plan.is_packed() ? PackedStage(plan.width, plan.weight_bits).words : 0;
+  const int word_bytes = words * plan.matrices() * plan.weights.rows * sizeof(uint32_t);
+  plan.stage_bytes = round_up(plan.words_offset + word_bytes, kSwizzleAlignment);
+}
+
+void lay_out_shared_memory(Plan& plan, const GemmArgs& args, const Gpu& gpu) {
   plan.slot_bytes = round_up(plan.group_rows, 8) * kPieceRows * 2;
-
   // Stages matter more than slots, which get the room that is left.
   const int pieces = can_stage(plan, args) ? ceil_div(plan.wide_rows, kPieceRows) : 0;
   const int slot_bytes = plan.warpgroups * plan.slot_bytes;
   const bool has_own_slots = pieces > 0 && (plan.waves() > 1 || args.groups);
   // wgmma reads whole operands, even past the end of the last stage.
-  const int overread =
-      kChunkBytes * (std::max(plan.width, kWgmmaRows - plan.group_rows) - plan.wide_rows);
-  const int kept = std::max(overread, has_own_slots ? slot_bytes : 0);
+  const int overread = kChunkBytes * (std::max(plan.width, kWgmmaRows - plan.group_rows) -
+                                      (args.norm.weight ? 0 : plan.wide_rows));
+  const int normalized = args.norm.weight ? args.m * args.k * 2 : 0;
+  const int baton = plan.has_relay ? kWgmmaRows * plan.width * sizeof(float) : 0;
+  const int after_ring = normalized + baton + overread;
+  const int kept = std::max(after_ring, has_own_slots ? slot_bytes : 0);
   const int room = gpu.shared_bytes_per_block - kSwizzleAlignment;
   const int useful = int(std::clamp<int64_t>(plan.waves() * plan.steps, 2, kMaxStages));
   plan.stages = std::min(useful, (room - kept) / plan.stage_bytes);
-  const int ring = plan.stages * plan.stage_bytes;
+  const int ring = plan.normalized_offset = plan.stages * plan.stage_bytes;
+  plan.baton_offset = ring + normalized;
   plan.slots_offset = has_own_slots ? ring : 0;
   plan.slots = std::min(pieces, (room - plan.slots_offset) / slot_bytes);
   plan.shared_bytes =
-      kSwizzleAlignment + std::max(ring + overread, plan.slots_offset + plan.slots * slot_bytes);
+      kSwizzleAlignment + std::max(ring + after_ring, plan.slots_offset + plan.slots * slot_bytes);
 }
 
 }  // namespace
@@ -60,8 +76,9 @@ Plan make_plan(const GemmArgs& args, const Gpu& gpu) {
   constexpr int kBandTokens = 2048;         // about as many as one wave has rows of the weights
   constexpr int kPrefetchBytes = 48 << 10;  // of a block: what memory delivers between two kernels
   Plan plan = choose_tiling(args, gpu);
-  add_stages(plan, args, gpu);
-  const int band_tokens = args.groups ? kLargestGroups : kBandTokens;
+  size_stages(plan, args);
+  lay_out_shared_memory(plan, args, gpu);
+  const int band_tokens = args.groups ? 1 : kBandTokens;
   const int band =
       std::clamp(band_tokens / (plan.tokens.rows * plan.tokens.cluster), 1, plan.tokens.count);
   plan.band = Divisor(band);
@@ -69,8 +86,14 @@ Plan make_plan(const GemmArgs& args, const Gpu& gpu) {
   plan.band_tiles = Divisor(band * plan.weights.count);
   plan.weight_rows = Divisor(plan.weights.rows);
   plan.weights_read_once = plan.tokens.count == band;
-  const int step_bytes = plan.chunks_per_stage * plan.matrices() * plan.weights.rows * kChunkBytes;
-  plan.prefetch_steps = std::clamp(kPrefetchBytes / step_bytes, 1, plan.steps);
+  plan.loads_weights_early = args.has_settled_weights;
+  const int step_bytes = plan.chunks_per_stage * plan.weight_chunk_bytes();
+  plan.prefetch_steps = args.groups ? 0 : std::max(kPrefetchBytes / step_bytes, 1);
+  // If the next kernel starts too soon, its blocks crowd onto the few idle multiprocessors. In a
+  // step, where blocks fill theirs, it pays to prepare that launch a ring of stages ahead.
+  const bool is_alone = plan.shared_bytes > gpu.shared_bytes_per_block * 3 / 4;
+  const bool is_early = (args.has_settled_weights || args.groups) && is_alone;
+  plan.last_steps = is_early ? std::min(plan.steps, plan.stages) : 1;
   plan.prefetches_residual =
       args.residual.data && has_aligned_rows(args.residual, args.n) && plan.waves() > 1;
   return plan;

@@ -1,4 +1,4 @@
-// The warps that fill the stages of Hopper's GEMM, one for each operand.
+// The warps that fill the stages of Hopper's GEMM, one for each operand, and one for any words.
 #pragma once
 
 #include "gemm/sm90/schedule.cuh"
@@ -6,32 +6,37 @@
 namespace qk::sm90 {
 
 // With kShared, other blocks of the cluster need the same rows, and all take turns to load a stage.
-template <Form kForm, class Schedule, bool kWeights, bool kShared>
+template <class K, bool kWeights, bool kShared>
 QK_DEVICE void produce(const Params& params, uint32_t base) {
-  constexpr bool kTall = kWeights != is_flipped(kForm);
-  constexpr int kMatrices = kWeights && is_gated(kForm) ? 2 : 1;
+  constexpr bool kTall = kWeights != K::kFlipped;
+  constexpr int kMatrices = kWeights && K::kGated ? 2 : 1;
   const Plan& plan = params.plan;
-  Schedule schedule(params);
+  Schedule<K::kGrouping> schedule(params);
   Tile tile = schedule.tile();
   const auto map = [&](int matrix) -> const CUtensorMap& {
-    return kWeights ? params.operands[1 + (is_gated(kForm) ? matrix : tile.weights.projection)]
+    return kWeights ? params.operands[1 + (K::kGated ? matrix : tile.weights.projection)]
                     : params.operands[0];
   };
-  // Along K, a tensor map counts either whole chunks or values: see tensor_map.
-  const int chunks_step = warp_uniform(plan.chunks_per_stage > 1 ? plan.chunks_per_stage : 0);
-  const int values_step = warp_uniform(plan.chunks_per_stage > 1 ? 0 : kChunk);
-  if (kWeights && tile.first_token == 0 && ptx::elect_one()) {
+  // Along K, a tensor map counts either whole lines or values: see tensor_map.
+  constexpr int kPackedLines = PackedStage(K::kWidth, K::Format::kBits).lines;
+  const int lines = kWeights && K::kPacked ? kPackedLines : plan.chunks_per_stage;
+  const int lines_step = warp_uniform(lines > 1 || (kWeights && K::kPacked) ? lines : 0);
+  const int values_step = warp_uniform(lines_step > 0 ? 0 : kChunk);
+  const auto prefetch = [&](int first_step) {
+    if (schedule.is_grouped() || tile.group.first_in_a > 0) return;
 #pragma unroll 1
-    for (int step = 0; step < plan.prefetch_steps; ++step) {
-      const ptx::Corner at{step * values_step, tile.weights.first_row, step * chunks_step};
+    for (int step = first_step; step < min(first_step + plan.prefetch_steps, plan.steps); ++step) {
+      const ptx::Corner at{step * values_step, tile.weights.first_row, step * lines_step};
       for (int matrix = 0; matrix < kMatrices; ++matrix) ptx::tma_prefetch_to_l2(map(matrix), at);
     }
-  }
+  };
+  const bool is_early = kWeights && plan.loads_weights_early;
+  if (kWeights && !is_early && ptx::elect_one()) prefetch(0);
 
-  const int offset = kTall ? 0 : (kForm == Form::kGated ? 2 : 1) * plan.tall_bytes;
+  const int offset = kTall ? 0 : (K::kForm == Form::kGated ? 2 : 1) * plan.tall_bytes;
   Ring ring(base, plan.stages, base + kStagesOffset + offset, plan.stage_bytes);
   const int bytes = warp_uniform(kTall ? plan.tall_bytes : plan.wide_bytes);
-  const int steps = warp_uniform(plan.steps);
+  const int steps = warp_uniform(plan.steps), last_steps = warp_uniform(plan.last_steps);
   const Place place(plan);
   const int sharers = warp_uniform(kWeights ? plan.tokens.cluster : plan.weights.cluster);
   // At most two blocks share weights.
@@ -41,15 +46,17 @@ QK_DEVICE void produce(const Params& params, uint32_t base) {
   const uint64_t policy = ptx::l2_policy(kWeights && plan.weights_read_once);
   ptx::wait_for_cluster();
   if (!ptx::elect_one()) return;
-  ptx::wait_for_previous_kernel();
+  if (!is_early) ptx::wait_for_previous_kernel();
+  int early_steps = is_early ? plan.stages : -1;  // that find an empty stage
 
   while (true) {
     const bool more = schedule.advance();
-    ptx::Corner at{0, kWeights ? tile.weights.first_row : tile.first_token, 0};
+    const int weight_row = tile.group.expert * params.expert_rows + tile.weights.first_row;
+    ptx::Corner at{0, kWeights ? weight_row : tile.group.first_in_a, 0};
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
-      // Any sooner, and the next kernel's blocks would crowd onto the few idle multiprocessors.
-      if (kWeights && !more && left == 1) ptx::allow_next_kernel();
+      if (kWeights && !more && left == last_steps) ptx::allow_next_kernel();
+      if (kWeights && early_steps-- == 0) prefetch(plan.stages);
       ptx::barrier_wait(ring.full + kEmptyOffset, ring.parity ^ 1);
       ptx::barrier_arrive_expecting(ring.full, kMatrices * bytes);
 #pragma unroll
@@ -62,14 +69,15 @@ QK_DEVICE void produce(const Params& params, uint32_t base) {
         }
       }
       turns_to_wait = (turns_to_wait == 0 ? sharers : turns_to_wait) - 1;
-      at.x += values_step, at.z += chunks_step;
+      at.x += values_step, at.z += lines_step;
       ring.advance();
     }
     if (!more) break;
     tile = schedule.tile();
     // The consumers are still a ring of stages and a store away from needing it.
     if (!kWeights && plan.prefetches_residual) {
-      ptx::tma_prefetch_to_l2(params.residual, {tile.weights.first_column, tile.first_token, 0});
+      ptx::tma_prefetch_to_l2(params.residual,
+                              {tile.weights.first_column, tile.group.first_in_out, 0});
     }
   }
   if constexpr (!kWeights) {
@@ -86,11 +94,47 @@ QK_DEVICE void produce(const Params& params, uint32_t base) {
   }
 }
 
-template <Form kForm, class Schedule, bool kWeights>
+template <class K, bool kWeights>
 QK_DEVICE void produce(const Params& params, uint32_t base) {
   const int sharers = kWeights ? params.plan.tokens.cluster : params.plan.weights.cluster;
-  sharers > 1 ? produce<kForm, Schedule, kWeights, true>(params, base)
-              : produce<kForm, Schedule, kWeights, false>(params, base);
+  sharers > 1 ? produce<K, kWeights, true>(params, base)
+              : produce<K, kWeights, false>(params, base);
+}
+
+// The words of packed weights, a lane to a row. Their rows are too short for the copy engine.
+template <class K>
+QK_DEVICE void produce_words(const Params& params, uint32_t base) {
+  constexpr PackedStage kStage(K::kWidth, K::Format::kBits);
+  const Plan& plan = params.plan;
+  const GemmArgs& args = params.args;
+  Schedule<K::kGrouping> schedule(params);
+  Ring ring(base, plan.stages, base + kStagesOffset + plan.words_offset, plan.stage_bytes);
+  ptx::wait_for_cluster();
+  if (!plan.loads_weights_early) ptx::wait_for_previous_kernel();
+  do {
+    const auto [weights, group] = schedule.tile();
+#pragma unroll 1
+    for (int column = 0; column < args.k; column += kStage.chunks * kChunk, ring.advance()) {
+      ptx::barrier_wait(ring.full + kEmptyOffset, ring.parity ^ 1);
+#pragma unroll
+      for (int matrix = 0; matrix <= K::kGated; ++matrix) {
+        const Scales scales = args.scales_of(group.expert, K::kGated ? matrix : weights.projection);
+#pragma unroll 1
+        for (int row = lane_index(); row < min(plan.weights.rows, weights.rows); row += kWarpSize) {
+          const uint32_t* words = scales.of_row<typename K::Format>(weights.first_row + row);
+          const uint32_t target = ring.data + (matrix * plan.weights.rows + row) * kStage.words * 4;
+#pragma unroll
+          for (int i = 0; i < kStage.words; ++i) {
+            const int block = (column + (i << kPackedBlockShift)) >> args.block_shift;
+            ptx::copy_word_async(target + i * 4, words + block, true);
+          }
+        }
+      }
+      ptx::barrier_arrive_after_copies(ring.full);
+    }
+  } while (schedule.advance());
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
 }
 
 }  // namespace qk::sm90

@@ -6,12 +6,6 @@
 
 namespace qk::sm90 {
 
-struct Tile {
-  WeightTile weights;
-  int first_token;
-  int tokens;  // from first_token on, which may be more than a tile
-};
-
 // Where this block lies in its cluster's rectangle of tiles.
 struct Place {
   int weights, tokens;
@@ -24,71 +18,56 @@ struct Place {
 // Clusters have 1, 2 or 4 blocks.
 QK_DEVICE int own_cluster(const Plan& plan) { return blockIdx.x >> (plan.cluster >> 1); }
 
-// A band of tokens meets all the weights before the next band starts.
-class Bands {
+// A band of tokens meets all the weights before the next band starts. In a grouped product each
+// group is a band.
+template <Grouping kGrouping>
+class Schedule {
  public:
-  static constexpr bool kGrouped = false;
+  QK_DEVICE explicit Schedule(const Params& params) : plan_(params.plan), args_(params.args) {}
 
-  QK_DEVICE explicit Bands(const Params& params) : params_(params) {}
+  QK_DEVICE bool is_grouped() const {
+    return kGrouping == Grouping::kMaybe ? bool(args_.groups) : kGrouping == Grouping::kAlways;
+  }
+
+  QK_DEVICE bool has_tile() const {
+    if (!is_grouped()) return index_ < plan_.tokens.count * plan_.weights.count;
+    const Groups& groups = args_.groups;
+    return band() < groups.count && (!groups.list || groups.list[band()].tokens > 0);
+  }
 
   // Returns whether there is another tile.
   QK_DEVICE bool advance() {
-    index_ += params_.plan.clusters;
-    return index_ < params_.plan.tokens.count * params_.plan.weights.count;
-  }
-
-  QK_DEVICE Tile tile() const {
-    const Plan& plan = params_.plan;
-    const int bands = index_ / plan.band_tiles;
-    const int first = bands * plan.band.value, within = index_ - bands * plan.band_tiles.value;
-    const bool is_last = first + plan.band.value >= plan.tokens.count;
-    const int column = is_last ? within / plan.last_band : within / plan.band;
-    const int row = first + within - column * (is_last ? plan.last_band.value : plan.band.value);
-    const Place place(plan);
-    const int token = move_inside((row * plan.tokens.cluster + place.tokens) * plan.tokens.rows,
-                                  plan.tokens.rows, params_.args.m);
-    return {
-        WeightTile(params_.args, column * plan.weights.cluster + place.weights, plan.weight_rows),
-        token, params_.args.m - token};
-  }
-
- private:
-  const Params& params_;
-  int index_ = own_cluster(params_.plan);
-};
-
-// Each group is a band. It reads their list, so it must come after wait_for_previous_kernel.
-class ListedGroups {
- public:
-  static constexpr bool kGrouped = true;
-
-  QK_DEVICE explicit ListedGroups(const Params& params) : params_(params) {}
-
-  QK_DEVICE bool has_tile() const {
-    const Groups& groups = params_.args.groups;
-    return band() < groups.count && groups.list[band()].tokens > 0;
-  }
-
-  QK_DEVICE bool advance() {
-    index_ += params_.plan.clusters;
+    index_ += plan_.clusters;
     return has_tile();
   }
 
+  // Its group's tokens may be more than a tile.
   QK_DEVICE Tile tile() const {
-    const Plan& plan = params_.plan;
-    const Group group = params_.args.groups.list[band()];
-    const int column = index_ - band() * plan.band_tiles.value;
-    WeightTile weights(params_.args, column * plan.weights.cluster + Place(plan).weights,
-                       plan.weight_rows);
-    weights.first_row += group.expert * params_.expert_rows;
-    return {weights, group.first_in_a, group.tokens};
+    const Place place(plan_);
+    const auto weights = [&](int column) {
+      return WeightTile(args_, column * plan_.weights.cluster + place.weights, plan_.weight_rows);
+    };
+    const int within = index_ - band() * plan_.band_tiles.value;
+    if (is_grouped()) {
+      Group group = args_.groups[band()];
+      if (group.tokens == 0) group.expert = 0;
+      return {weights(within), group};
+    }
+    const int first = band() * plan_.band.value;
+    const bool is_last = first + plan_.band.value >= plan_.tokens.count;
+    const int column = is_last ? within / plan_.last_band : within / plan_.band;
+    const int row = first + within - column * (is_last ? plan_.last_band.value : plan_.band.value);
+    const int token = move_inside((row * plan_.tokens.cluster + place.tokens) * plan_.tokens.rows,
+                                  plan_.tokens.rows, args_.m);
+    return {weights(column), {0, args_.m - token, token, token}};
   }
 
  private:
-  QK_DEVICE int band() const { return index_ / params_.plan.band_tiles; }
+  QK_DEVICE int band() const { return index_ / plan_.band_tiles; }
 
-  const Params& params_;
-  int index_ = own_cluster(params_.plan);
+  const Plan& plan_;
+  const GemmArgs& args_;
+  int index_ = own_cluster(plan_);
 };
 
 }  // namespace qk::sm90

@@ -12,14 +12,17 @@ namespace qk::sm90 {
 QK_HOST_DEVICE constexpr bool is_swizzled(int columns) { return columns * 2 == kChunkBytes; }
 
 // Lays out a piece of kRows wide rows, whose accumulators start at `sums`.
-template <class T, int kRows, bool kFlipped>
+template <class K, int kRows>
 QK_DEVICE void fill_slot(uint32_t slot, int group_rows, const float* sums) {
+  using T = typename K::T;
+  constexpr bool kFlipped = K::kFlipped;
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize % kWarpgroupWarps;
   const int columns = kFlipped ? kRows : group_rows;
   const int swizzle = is_swizzled(columns) ? lane % 8 : 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int tall = warp * 2 + half;  // in octets, as `wide` is
+    // In octets, as `wide` is.
+    const int tall = K::kPacked ? half * kWarpgroupWarps + warp : warp * 2 + half;
     if (tall * 8 >= group_rows) return;
 #pragma unroll
     for (int pair = 0; pair < kRows / 8; pair += 2) {
@@ -38,10 +41,12 @@ QK_DEVICE void fill_slot(uint32_t slot, int group_rows, const float* sums) {
 }
 
 // Stores the wide rows from kFirst on, starting with slot `next`.
-template <class T, int kWidth, bool kFlipped, int kFirst = 0>
+template <class K, int kFirst = 0>
 QK_DEVICE void store_pieces(const Params& params, uint32_t slots, int next, int warpgroup,
                             const Part& part, const float* sums) {
   const Plan& plan = params.plan;
+  constexpr int kWidth = K::kWidth;
+  constexpr bool kFlipped = K::kFlipped;
   const bool leads = threadIdx.x % kWarpgroupSize == 0;
   const bool may_be_in_use = next == 0 && (kFirst > 0 || plan.slots_offset > 0);
   if (may_be_in_use) {
@@ -50,7 +55,7 @@ QK_DEVICE void store_pieces(const Params& params, uint32_t slots, int next, int 
   }
   constexpr int kEnd = kFirst + kPieceRows < kWidth ? kFirst + kPieceRows : kWidth;
   const uint32_t slot = slots + next * plan.slot_bytes;
-  fill_slot<T, kEnd - kFirst, kFlipped>(slot, plan.group_rows, sums + kFirst / 2);
+  fill_slot<K, kEnd - kFirst>(slot, plan.group_rows, sums + kFirst / 2);
   ptx::publish_to_tma();
   ptx::warpgroup_sync(warpgroup);
   if (leads) {
@@ -62,12 +67,12 @@ QK_DEVICE void store_pieces(const Params& params, uint32_t slots, int next, int 
   if constexpr (kEnd < kWidth) {
     if (kEnd >= part.wide_rows) return;
     next = next + 1 == plan.slots ? 0 : next + 1;
-    store_pieces<T, kWidth, kFlipped, kEnd>(params, slots, next, warpgroup, part, sums);
+    store_pieces<K, kEnd>(params, slots, next, warpgroup, part, sums);
   }
 }
 
 // `stages` is where the first stage starts.
-template <class T, int kWidth, bool kFlipped>
+template <class K>
 QK_DEVICE void store_staged(const Params& params, uint32_t stages, int warpgroup, const Part& part,
                             const float* sums) {
   const Plan& plan = params.plan;
@@ -75,7 +80,7 @@ QK_DEVICE void store_staged(const Params& params, uint32_t stages, int warpgroup
   if (plan.slots_offset == 0) ptx::sync_warps(plan.warpgroups * kWarpgroupWarps);
   if (part.tall_rows <= 0 || part.wide_rows <= 0) return;
   const uint32_t slots = stages + plan.slots_offset + warpgroup * plan.slots * plan.slot_bytes;
-  store_pieces<T, kWidth, kFlipped>(params, slots, 0, warpgroup, part, sums);
+  store_pieces<K>(params, slots, 0, warpgroup, part, sums);
 }
 
 }  // namespace qk::sm90

@@ -3,10 +3,11 @@
 from torch import Tensor
 
 from .cache import Cache, upload
+from .reuse import Reused
 from .step import Tokens
 
-# Up to this capacity attention needs no second launch.
-_LEAST_CAPACITY = 512
+# Attention cuts contexts into spans of this length, so a finer capacity would save nothing.
+_SPAN = 512
 # Pages are taken after a step is recorded, so it must accept any.
 _ANY_PAGE = -(2**62), 2**62
 
@@ -21,7 +22,9 @@ class Batch:
         positions: list[int],
         seeds: Tensor,
         most_steps: float,
+        reused: Reused,
     ) -> None:
+        self._reused = reused
         self._cache, self._lengths, self._most_steps = cache, lengths, most_steps
         self.slots = {row: row for row in range(len(lengths))}  # of the rows that have not left
         zeros = [0] * len(lengths)
@@ -41,6 +44,9 @@ class Batch:
     def inputs(self, embeddings: Tensor) -> Tokens:
         own = self.tokens, self.positions, self.ends
         return Tokens(embeddings, *own, None, None, self.ends, self._table, _ANY_PAGE)
+
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        return self._state, self._table
 
     def slots_of(self, rows: list[int]) -> Tensor:
         return upload([self.slots[row] for row in rows], self._state.device)
@@ -67,9 +73,9 @@ class Batch:
                 self._table[slots, columns] = numbers
             return False
         rows = list(self.slots)
-        self._take(self._state[:, self.slots_of(rows)].contiguous())
+        self._take(self._reused.copy("state", self._state[:, self.slots_of(rows)]))
         self.slots = {row: slot for slot, row in enumerate(rows)}
-        roomy = max(_LEAST_CAPACITY, 1 << (longest + step - 1).bit_length())
-        self._capacity = int(min(roomy, longest + self._most_steps))
-        self._table = self._cache.table(rows, self._capacity)
+        needed = int(min(1 << (longest + step - 1).bit_length(), longest + self._most_steps))
+        self._capacity = needed + -needed % _SPAN
+        self._table = self._reused.copy("table", self._cache.table(rows, self._capacity))
         return True

@@ -74,9 +74,8 @@ def prepare_model(weights: Weights) -> Model:
 
 def prepare_block(layer: Layer, dtype: torch.dtype) -> Block:
     """Gradients flow back through this."""
-    (q_weight, eps), (k_weight, _) = (
-        cast_norm(norm, dtype) if norm else (None, 0.0) for norm in (layer.q_norm, layer.k_norm)
-    )
+    q_weight, eps = cast_norm(layer.q_norm, dtype) if layer.q_norm else (None, 0.0)
+    k_weight = cast_norm(layer.k_norm, dtype).weight if layer.k_norm else None
     return Block(
         cast_norm(layer.attention_norm, dtype),
         _join(dtype, layer.q, layer.k, layer.v),
@@ -113,7 +112,7 @@ def _join(dtype: torch.dtype, *linears: Linear) -> Product:
     if any(adapters):
         down, up = _join_adapters(dtype, linears)
         weights, biases = (*weights, down), (*biases, None)
-    if all(bias is None for bias in biases):
+    if not [bias for bias in biases if bias is not None]:
         return Product(weights, None, up)
     parts = [
         torch.zeros(len(weight), dtype=dtype, device=weight.device) if b is None else b.to(dtype)

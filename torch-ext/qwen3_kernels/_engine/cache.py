@@ -13,11 +13,13 @@ from torch import Tensor
 
 from .blocks import Model
 from .pages import Pages
+from .reuse import Reused
 
 # Small pages waste less at the end of each row, and large ones are copied faster in a prefill.
 _PAGE_SIZES = (8, 16, 32, 64)
 # The last slab is partly unused, and each costs an allocation.
 _LEAST_SLAB_BYTES, _MOST_SLAB_BYTES = 16 << 20, 128 << 20
+_FEW_TOKENS, _FEW_ROWS = 512, 16
 
 Dense = tuple[Tensor, Tensor]  # a layer's keys and values, as [rows, kv_heads, columns, head_dim]
 
@@ -38,7 +40,9 @@ def upload(values: object, device: torch.device) -> Tensor:
 
 
 class Cache:
-    def __init__(self, model: Model, lengths: list[int], rows: int, most_steps: float) -> None:
+    def __init__(
+        self, model: Model, lengths: list[int], rows: int, most_steps: float, reused: Reused
+    ) -> None:
         """For distinct prompts of these lengths, from which `rows` texts grow."""
         self._like, body = model.embedding, model.body
         prompts = sum(lengths)
@@ -50,8 +54,11 @@ class Cache:
         token_bytes = max(1, self._sides) * self._page_elements // size * self._like.element_size()
         early_bytes = (prompts + rows * _PAGE_SIZES[-1]) * token_bytes
         slab_bytes = min(max(early_bytes // 8, _LEAST_SLAB_BYTES), _MOST_SLAB_BYTES)
-        most_tokens = prompts + rows * (most_steps + size)
+        most_tokens = max(_FEW_TOKENS, prompts + rows * (most_steps + size))
         self._slab_pages = max(1, int(min(slab_bytes // token_bytes, most_tokens)) // size)
+        # Then its first slab, and what else a step needs, are worth keeping for the next call.
+        self.is_small = slab_bytes == _LEAST_SLAB_BYTES and rows <= _FEW_ROWS
+        self._reused = reused
         self._slabs: list[Tensor] = []  # each [sides, pages, kv_heads, page_size, head_dim]
         self._places: dict[int, tuple[int, int]] = {}  # a page's slab, and its index there
         self.layers: list[Dense] = []  # of the first slab
@@ -59,8 +66,15 @@ class Cache:
 
     def _grow(self) -> range:
         elements, element_bytes = self._page_elements, self._like.element_size()
-        try:  # with a page to spare, since pages must be whole pages apart
-            memory = self._like.new_empty((self._sides * self._slab_pages + 1) * elements)
+        # With a page to spare, since pages must be whole pages apart.
+        size = (self._sides * self._slab_pages + 1) * elements
+        is_kept = self.is_small and not self._slabs
+        try:
+            memory = (
+                self._reused.empty("slab", self._like, size)
+                if is_kept
+                else self._like.new_empty(size)
+            )
         except RuntimeError as error:  # the CPU's allocator raises no OutOfMemoryError
             raise (error if self._like.is_cuda else torch.OutOfMemoryError(*error.args)) from None
         origin = (self._slabs[0] if self._slabs else memory).data_ptr()

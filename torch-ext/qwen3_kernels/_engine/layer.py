@@ -1,12 +1,12 @@
 """A layer of the model, on packed tokens. It serves a prefill, decoding and training alike."""
 
-from typing import Callable, Optional
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
 
 from .._functional.experts import experts_into
-from .._functional.gemm import multiply_into
+from .._functional.gemm import multiply_into, multiply_normed_into
 from .._functional.library import ops
 from .._functional.quantized import Weight, share_a_launch
 from .blocks import Block, Experts, Gated, Product
@@ -15,6 +15,7 @@ from .weights import Norm
 _rmsnorm, _combine, _route = (op.default._op for op in (ops.rmsnorm, ops.combine, ops.route))
 
 _WEIGHTS_IN_A_LAUNCH = 3
+_MOST_FUSED_TOKENS = 8  # beyond these no kernel takes a norm in, so asking would only cost time
 
 
 class Kernels:
@@ -23,6 +24,7 @@ class Kernels:
     def __init__(self, like: Tensor, tokens: int, keeps_buffers: bool) -> None:
         """With `keeps_buffers`, a result overwrites the last of its name, and is kept alive."""
         self._like, self._tokens, self._keeps_buffers = like.new_empty(0), tokens, keeps_buffers
+        self._fuses = keeps_buffers and like.is_cuda and tokens <= _MOST_FUSED_TOKENS
         self._buffers: dict[tuple[object, ...], Tensor] = {}
 
     def buffer(self, name: str, *sizes: int, dtype: Optional[torch.dtype] = None) -> Tensor:
@@ -45,9 +47,33 @@ class Kernels:
         residual: Optional[Tensor] = None,
     ) -> Tensor:
         """With each weight, side by side. A residual needs a single weight."""
-        out = self.buffer(name, sum(weight.shape[0] for weight in weights))
-        _multiply(out, x, weights, bias, residual)
+        if len(weights) == 1:
+            multiply_into(
+                out := self.buffer(name, weights[0].shape[0]), x, weights, False, bias, residual
+            )
+        else:
+            _multiply(out := self.buffer(name, _count_rows(weights)), x, weights, bias)
         return out
+
+    def norm_and_project(
+        self,
+        name: str,
+        x: Tensor,
+        norm: Norm,
+        product: Product,
+        gated: bool = False,
+        keeps_normed: bool = False,
+    ) -> tuple[Tensor, Any]:
+        """Returns the product, and if it `keeps_normed` the norm's result."""
+        weights, bias, up = product
+        if self._fuses and up is None and share_a_launch(weights):
+            out = self.buffer(name, _count_rows(weights[:1] if gated else weights))
+            normed = self.buffer("normed", x.shape[1]) if keeps_normed else None
+            if multiply_normed_into(out, normed, x, norm, weights, gated, bias):
+                return out, normed
+        normed = self.norm("normed", x, norm)
+        out = _gate(self, name, normed, product) if gated else _project(self, name, normed, product)
+        return out, normed
 
     def swiglu(self, name: str, x: Tensor, gate: Weight, up: Weight) -> Tensor:
         multiply_into(out := self.buffer(name, gate.shape[0]), x, (gate, up), True, None, None)
@@ -70,41 +96,40 @@ class Kernels:
         return out
 
 
-def _multiply(
-    out: Tensor,
-    x: Tensor,
-    weights: tuple[Weight, ...],
-    bias: Optional[Tensor],
-    residual: Optional[Tensor],
-) -> None:
-    if len(weights) == 1 or (len(weights) <= _WEIGHTS_IN_A_LAUNCH and share_a_launch(weights)):
-        multiply_into(out, x, weights, False, bias, residual)
+def _count_rows(weights: tuple[Weight, ...]) -> int:
+    return sum([weight.shape[0] for weight in weights])
+
+
+def _multiply(out: Tensor, x: Tensor, weights: tuple[Weight, ...], bias: Optional[Tensor]) -> None:
+    if len(weights) <= _WEIGHTS_IN_A_LAUNCH and share_a_launch(weights):
+        multiply_into(out, x, weights, False, bias, None)
     else:
         cut = -len(weights[-1])
-        _multiply(out[:, :cut], x, weights[:-1], None if bias is None else bias[:cut], None)
-        _multiply(out[:, cut:], x, weights[-1:], None if bias is None else bias[cut:], None)
+        _multiply(out[:, :cut], x, weights[:-1], None if bias is None else bias[:cut])
+        _multiply(out[:, cut:], x, weights[-1:], None if bias is None else bias[cut:])
 
 
 def run_layer(
     kernels: Kernels, block: Block, hidden: Tensor, attend: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Optional[Tensor]]:
     """Returns its output, and its router's logits. `attend` takes q, k and v side by side."""
-    normed = kernels.norm("normed", hidden, block.attention_norm)
-    attended = attend(_project(kernels, "qkv", normed, block.qkv))
-    between = _add_projection(kernels, "between", hidden, attended, block.o)
-    normed = kernels.norm("normed", between, block.mlp_norm)
-    if isinstance(block.mlp, Gated):
-        gated = _gate(kernels, normed, block.mlp.gate_up)
-        return _add_projection(kernels, "hidden", between, gated, block.mlp.down), None
-    logits = _project(kernels, "router", normed, block.mlp.router)
-    return kernels.experts("hidden", normed, logits, block.mlp, between), logits
+    projected, _ = kernels.norm_and_project("qkv", hidden, block.attention_norm, block.qkv)
+    between = _add_projection(kernels, "between", hidden, attend(projected), block.o)
+    norm, mlp = block.mlp_norm, block.mlp
+    if isinstance(mlp, Gated):
+        gated, _ = kernels.norm_and_project("gated", between, norm, mlp.gate_up, gated=True)
+        return _add_projection(kernels, "hidden", between, gated, mlp.down), None
+    logits, normed = kernels.norm_and_project(
+        "router", between, norm, mlp.router, keeps_normed=True
+    )
+    return kernels.experts("hidden", normed, logits, mlp, between), logits
 
 
-def _gate(kernels: Kernels, x: Tensor, product: Product) -> Tensor:
+def _gate(kernels: Kernels, name: str, x: Tensor, product: Product) -> Tensor:
     if product.up is None and share_a_launch(product.weights):
-        return kernels.swiglu("gated", x, *product.weights)
+        return kernels.swiglu(name, x, *product.weights)
     gate, up = _project(kernels, "gate_up", x, product).chunk(2, 1)
-    return kernels.combine("gated", gate, up, gates=True)
+    return kernels.combine(name, gate, up, gates=True)
 
 
 def _project(kernels: Kernels, name: str, x: Tensor, product: Product) -> Tensor:

@@ -1,7 +1,6 @@
 """Generation: a prefill, and then a step for each new token."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Callable, Optional
 
 import torch
@@ -13,6 +12,7 @@ from .blocks import Model, prepare_model
 from .cache import Cache, Dense
 from .prefill import Prefill, Prompts
 from .recording import Recording
+from .reuse import Reused, Shelf
 from .rules import Chooser, Rules
 from .step import Step, write_logits
 from .texts import Texts
@@ -28,15 +28,18 @@ def generate(
     rules: Rules,
     chunk_tokens: int,
     take_cache: Optional[Callable[[Iterator[Dense]], None]],
+    shelf: Shelf,
 ) -> Texts:
     """`take_cache` gets the new columns of each layer. It needs `rules.computes_ended_rows`."""
     model = prepare_model(weights)
     prefill = Prefill(model, prompts)
     lengths = [prefill.lengths[row] for row in prefill.distinct]
-    cache = Cache(model, lengths, len(prefill.lengths), rules.most_tokens)
+    device = model.embedding.device
+    reused = shelf.take(device)
+    cache = Cache(model, lengths, len(prefill.lengths), rules.most_tokens, reused)
     texts = Texts(rules)
     try:
-        _Loop(model, prefill, cache, rules, chunk_tokens).run(texts)
+        _Loop(model, prefill, cache, rules, chunk_tokens, reused).run(texts)
         if take_cache:
             attended = torch.nn.functional.pad(prompts.attended, (0, len(texts) - 1), value=True)
             take_cache(cache.unload(attended, prompts.past_columns))
@@ -47,23 +50,36 @@ def generate(
         ) from None
     finally:
         cache.clear()  # a traceback would keep it
+    if cache.is_small and device.type == "cuda":
+        shelf.leave(device, reused)
     return texts
 
 
 class _Loop:
     def __init__(
-        self, model: Model, prefill: Prefill, cache: Cache, rules: Rules, chunk_tokens: int
+        self,
+        model: Model,
+        prefill: Prefill,
+        cache: Cache,
+        rules: Rules,
+        chunk_tokens: int,
+        reused: Reused,
     ) -> None:
-        self._model, self._cache, self._rules = model, cache, rules
-        self._frequencies = model.body.rope.frequencies.clone(memory_format=torch.contiguous_format)
+        self._model, self._cache, self._rules, self._reused = model, cache, rules, reused
+        self._frequencies = reused.copy("frequencies", model.body.rope.frequencies)
         self._follow_length(prefill.highest_position)
         # It may wait for the GPU, so it comes before the prefill.
-        self._chooser = Chooser(rules, len(model.head.weights[0]))
+        rows, vocabulary = len(prefill.lengths), len(model.head.weights[0])
+        self._chooser = Chooser(rules, vocabulary, reused)
         with below_autograd():
-            self._logits = prefill.run(cache, self._frequencies, chunk_tokens)
+            hidden = prefill.run(cache, self._frequencies, chunk_tokens)
+            self._logits = reused.empty("logits", self._frequencies, rows, vocabulary)
+            write_logits(self._logits, model, hidden)
         positions = prefill.last_positions.tolist()
         self._highest_position = max(positions)
-        self._batch = Batch(cache, prefill.lengths, positions, rules.seeds, rules.most_tokens)
+        self._batch = Batch(
+            cache, prefill.lengths, positions, rules.seeds, rules.most_tokens, reused
+        )
         self._step: Optional[Step] = None
         self._recording: Optional[Recording] = None
 
@@ -108,12 +124,20 @@ class _Loop:
         self._recording = self._step = None
         self._logits = self._logits[: len(self._batch)]
         self._step = Step(self._model, self._cache, self._frequencies, len(self._batch))
-        if self._can_record and self._step.has_only_our_products():
-            self._recording = Recording(self._logits.device, self._launch_step)
+        if self._logits.is_cuda:
+            inputs = (
+                self._step.inputs(),
+                self._batch.tensors(),
+                self._chooser.inputs(),
+                self._logits,
+            )
+            self._recording = self._reused.recording(inputs, self._record)
 
-    @cached_property
-    def _can_record(self) -> bool:
-        return self._logits.is_cuda and self._model.is_read_in_place()
+    def _record(self) -> Optional[Recording]:
+        assert self._step
+        if not (self._model.is_read_in_place() and self._step.has_only_our_products()):
+            return None
+        return Recording(self._logits.device, self._launch_step, self._step.kernels)
 
     def _launch_step(self) -> tuple[Tensor, ...]:
         assert self._step

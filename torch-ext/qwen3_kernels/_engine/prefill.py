@@ -1,4 +1,4 @@
-"""From a padded batch of prompts to a filled cache and the first logits."""
+"""From a padded batch of prompts to a filled cache."""
 
 import bisect
 import itertools
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .blocks import Model
 from .cache import Cache, Dense, upload
-from .step import Step, Tokens, write_logits
+from .step import Step, Tokens
 
 # Enough for the products to run at their full speed. It bounds the memory for activations.
 CHUNK_TOKENS = 8192
@@ -72,7 +72,7 @@ class Prefill:
         ]
 
     def run(self, cache: Cache, frequencies: Tensor, chunk_tokens: int) -> Tensor:
-        """Gives every row its prompt in the cache, and returns the logits that follow."""
+        """Caches every row's prompt, and returns the last layer's output for its last token."""
         for row in self.distinct:
             cache.pages.reserve(row, self.lengths[row])
         if self._prompts.past:
@@ -84,11 +84,7 @@ class Prefill:
                     cache.fork(source, row, self.lengths[row])
             ranks = {row: rank for rank, row in enumerate(self.distinct)}
             hidden = hidden[upload([ranks[source] for source in self._sources], hidden.device)]
-        logits = hidden.new_empty(
-            len(hidden), len(self._model.head.weights[0]), dtype=torch.float32
-        )
-        write_logits(logits, self._model, hidden)
-        return logits
+        return hidden
 
     def _last_outputs(self, cache: Cache, frequencies: Tensor, chunk_tokens: int) -> Tensor:
         """The last layer's output for the last token of each distinct prompt."""

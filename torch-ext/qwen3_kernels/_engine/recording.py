@@ -13,10 +13,13 @@ _replay = ops.replay_recording.default
 
 class Recording:
     """Of the launches of `work`, which do not run until it is replayed. `work` may use only this
-    package's kernels, on tensors that outlive the recording or that it returns."""
+    package's kernels, on tensors that it returns, that `buffers` holds, or that are alive at each
+    replay."""
 
-    def __init__(self, device: torch.device, work: Callable[[], tuple[Tensor, ...]]) -> None:
-        self._device = torch.empty(0, device=device)
+    def __init__(
+        self, device: torch.device, work: Callable[[], tuple[Tensor, ...]], buffers: object
+    ) -> None:
+        self._device, self._buffers = torch.empty(0, device=device), buffers
         weakref.finalize(self, ops.forget_recording, self._device, id(self)).atexit = False
         try:
             ops.start_recording(self._device, id(self))

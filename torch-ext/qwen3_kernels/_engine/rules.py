@@ -8,6 +8,7 @@ from torch import Tensor
 from .._functional.library import below_autograd, ops
 from .._functional.sampling import sample
 from .batch import Batch
+from .reuse import Reused
 
 
 class Penalty(NamedTuple):
@@ -44,17 +45,33 @@ class Rules(NamedTuple):
 class Chooser:
     """Turns a batch's logits into its next tokens."""
 
-    def __init__(self, rules: Rules, vocabulary: int) -> None:
+    def __init__(self, rules: Rules, vocabulary: int, reused: Reused) -> None:
         self._rules, device = rules, rules.seeds.device
         self._adjustments = [
-            Ban(rule.tokens.to(device, torch.int64).flatten().contiguous(), rule.steps)
+            Ban(
+                reused.copy(f"ban {index}", rule.tokens.to(device, torch.int64).flatten()),
+                rule.steps,
+            )
             if isinstance(rule, Ban)
             else rule
-            for rule in rules.adjustments
+            for index, rule in enumerate(rules.adjustments)
         ]
         self.needs_host = any(callable(rule) for rule in rules.adjustments)
         has_penalty = any(isinstance(rule, Penalty) for rule in rules.adjustments)
-        self._seen = _list_tokens(rules, vocabulary) if has_penalty else None
+        self._seen = _list_tokens(rules, vocabulary, reused) if has_penalty else None
+
+    def inputs(self) -> tuple[object, ...]:
+        """All that its launches in a step depend on, besides the batch and the logits."""
+        if self.needs_host:
+            return (self._seen,)
+        kinds = [type(rule) for rule in self._adjustments]
+        return (
+            self._seen,
+            kinds,
+            self._adjustments,
+            [*self._rules.filters.items()],
+            self._rules.with_logprobs,
+        )
 
     def note_inputs(self, batch: Batch) -> None:
         if self._seen:
@@ -99,13 +116,15 @@ class Chooser:
             ops.penalize(logits, *self._seen, rows, *rule)
 
 
-def _list_tokens(rules: Rules, vocabulary: int) -> tuple[Tensor, Tensor]:
+def _list_tokens(rules: Rules, vocabulary: int, reused: Reused) -> tuple[Tensor, Tensor]:
     """Each prompt's distinct tokens, with counts of 0 and room for more, and how many they are."""
     ids, device = rules.ids.cpu().long(), rules.seeds.device
     ordered = ids.where(rules.is_text & (ids >= 0), vocabulary).sort(1).values
     is_first = (ordered < vocabulary) & (ordered.diff(prepend=ordered[:, :1] - 1) != 0)
     listed = ordered.where(is_first, vocabulary).sort(1).values[:, :vocabulary]
-    capacity = int(min(vocabulary, ids.shape[1] + rules.most_tokens))
-    entries = torch.zeros(len(ids), capacity, 2, dtype=torch.int32, device=device)
+    # Rounded up, so that calls of about one length have one shape.
+    capacity = 1 << int(min(vocabulary, ids.shape[1] + rules.most_tokens)).bit_length()
+    sizes = reused.copy("sizes", is_first.sum(1).to(device, torch.int32, non_blocking=True))
+    entries = reused.empty("entries", sizes, len(ids), min(capacity, vocabulary), 2).zero_()
     entries[:, : listed.shape[1], 0] = listed.to(device, non_blocking=True)
-    return entries, is_first.sum(1).to(device, torch.int32, non_blocking=True)
+    return entries, sizes

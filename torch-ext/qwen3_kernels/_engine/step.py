@@ -6,15 +6,14 @@ from typing import NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from .._functional.gemm import multiply_into
+from .._functional.gemm import multiply_into, multiply_normed_into
 from .._functional.library import ops
 from .blocks import Model, Scoring
 from .cache import Cache, Dense
 from .layer import Kernels, run_layer
 from .weights import Body
 
-_embed = ops.embed.default._op
-_append, _attend = ops.qk_norm_rope.default._op, ops.attention.default._op
+_embed, _attend = ops.embed.default._op, ops.append_and_attend.default._op
 
 
 class Tokens(NamedTuple):
@@ -54,18 +53,29 @@ class Attention:
         heads = projected.view(projected.shape[0], -1, body.head_dim)
         return heads.split_with_sizes((body.heads, body.kv_heads, body.kv_heads), 1)
 
-    def __call__(self, scoring: Scoring, cached: Dense, projected: Tensor) -> Tensor:
-        """Extends a layer's cache, and attends to it."""
-        t, (pages, slots), shape = (
-            self._tokens,
-            self._places,
-            (self._body.heads, self._body.head_dim),
+    def __call__(
+        self, scoring: Scoring, cached: Dense, projected: Tensor, next_keys: Optional[Tensor] = None
+    ) -> Tensor:
+        """Extends a layer's cache, and attends to it. The next layer's is a hint."""
+        t, heads, head_dim = self._tokens, self._body.heads, self._body.head_dim
+        out, queries = (self._kernels.buffer(name, heads, head_dim) for name in ("out", "queries"))
+        new = (
+            projected.view(projected.shape[0], -1, head_dim),
+            *scoring,
+            *self.angles,
+            *self._places,
         )
-        queries, out = self._kernels.buffer("queries", *shape), self._kernels.buffer("out", *shape)
-        *norms, eps, scale = scoring
-        inputs = *self.split(projected), *norms, *self.angles
-        _append(queries, *inputs, *cached, slots, eps, pages, *t.reach)
-        _attend(out, queries, *cached, t.ends, None, t.page_table, t.query_starts, scale, *t.reach)
+        _attend(
+            out,
+            queries,
+            *new,
+            *cached,
+            t.ends,
+            t.page_table,
+            t.query_starts,
+            *t.reach,
+            next_keys,
+        )
         return out.flatten(1)
 
 
@@ -77,26 +87,34 @@ class Step:
 
     def __init__(self, model: Model, cache: Cache, frequencies: Tensor, tokens: int) -> None:
         self._model, self._cache, self._frequencies = model, cache, frequencies
-        self._kernels = Kernels(model.embedding, tokens, keeps_buffers=True)
+        self.kernels = Kernels(model.embedding, tokens, keeps_buffers=True)
 
     def run(self, tokens: Tokens) -> Tensor:
         """Extends the cache, and returns the last layer's output."""
-        attention = Attention(self._kernels, self._model.body, tokens)
+        attention = Attention(self.kernels, self._model.body, tokens)
         hidden = attention.embed(self._frequencies, self._cache.pages.size)
-        for block, cached in zip(self._model.blocks, self._cache.layers):
-            hidden, _ = run_layer(
-                self._kernels, block, hidden, partial(attention, block.scoring, cached)
-            )
+        layers = self._cache.layers
+        for block, cached, (keys, _) in zip(self._model.blocks, layers, layers[1:] + layers[:1]):
+            attend = partial(attention, block.scoring, cached, next_keys=keys)
+            hidden, _ = run_layer(self.kernels, block, hidden, attend)
         return hidden
+
+    def inputs(self) -> tuple[object, ...]:
+        """All that `run` and `write_logits` depend on, besides the tokens."""
+        embedding, blocks, norm, head, body = self._model
+        settings = body.heads, body.kv_heads, body.head_dim, body.rope.scale
+        return embedding, blocks, norm, head, settings, self._frequencies, self._cache.layers
 
     def has_only_our_products(self) -> bool:
         """Tries one, since which are torch's depends on the GPU, the dtype and the tokens."""
         weight = self._model.embedding[:1]
-        x, out = self._kernels.buffer("hidden", weight.shape[1]), self._kernels.buffer("trial", 1)
+        x, out = self.kernels.buffer("hidden", weight.shape[1]), self.kernels.buffer("trial", 1)
         return ops.gemm(out, x, weight, None, None)
 
 
 def write_logits(logits: Tensor, model: Model, hidden: Tensor) -> None:
-    """From the last layer's output, which it overwrites."""
-    ops.rmsnorm.default(hidden, hidden, *model.norm)
-    multiply_into(logits, hidden, model.head.weights, False, model.head.bias, None)
+    """From the last layer's output, which it may overwrite."""
+    weights, bias, _ = model.head
+    if not multiply_normed_into(logits, None, hidden, model.norm, weights, False, bias):
+        ops.rmsnorm.default(hidden, hidden, *model.norm)
+        multiply_into(logits, hidden, weights, False, bias, None)

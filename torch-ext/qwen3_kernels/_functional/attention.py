@@ -7,8 +7,6 @@ from torch import Tensor
 from .native import operation, refuse_grad
 
 _append, _attend = operation("qk_norm_rope"), operation("attention")
-# Only the engine's pool reaches beyond its tensors' own pages.
-_OWN_PAGES = None, None
 
 
 def qk_norm_rope(
@@ -36,7 +34,7 @@ def qk_norm_rope(
     inputs = q, k, v, q_weight, k_weight, cos, sin, k_cache, v_cache
     refuse_grad("qk_norm_rope", *inputs)
     out = q.new_empty(q.shape)
-    _append(out, *inputs, slots, eps, pages, *_OWN_PAGES)
+    _append(out, *inputs, slots, eps, pages)
     return out
 
 
@@ -58,7 +56,7 @@ def attention(
     """
     refuse_grad("attention", q, k_cache, v_cache)
     out = q.new_empty(q.shape)
-    _attend(out, q, k_cache, v_cache, ends, None, page_table, query_starts, scale, *_OWN_PAGES)
+    _attend(out, q, k_cache, v_cache, ends, None, page_table, query_starts, scale)
     return out
 
 
@@ -73,5 +71,5 @@ def decode_attention(
     """As `attention` for one query each, over slots `starts[b]` to `ends[b] - 1` of page `b`."""
     refuse_grad("decode_attention", q, k_cache, v_cache)
     out = q.new_empty(q.shape)
-    _attend(out, q, k_cache, v_cache, ends, starts, None, None, scale, *_OWN_PAGES)
+    _attend(out, q, k_cache, v_cache, ends, starts, None, None, scale)
     return out

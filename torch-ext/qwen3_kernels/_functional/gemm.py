@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from .library import below_autograd, ops
-from .native import check_out, distinct, is_direct, kernel_or_torch, needs_grad
+from .native import check_out, distinct, is_direct, kernel_or_torch, needs_grad, operation
 from .quantized import (
     QuantizedWeight,
     Weight,
@@ -40,11 +40,9 @@ def gemm(
         and is_direct(a, b, bias)
         and not _is_any_autocast_enabled()
     ):
-        # The common call, with the least work for the host.
-        out = a.new_empty(size=_shape(a, b))
-        with below_autograd():
-            _gemm_or_torch(out, a, b, bias, None)
-        return out
+        with below_autograd():  # the common call, with the least work for the host
+            if (out := _new_kernel(a, b, bias)) is not None:
+                return out
     a, b, bias = follow_autocast(a, b, bias)
     dtype = out_dtype or a.dtype
     if dtype != a.dtype and dtype != torch.float32:
@@ -206,6 +204,21 @@ def multiply_into(
         _qkv_or_torch(out, a, first, others[0], others[1] if others[1:] else first[:0], bias)
 
 
+def multiply_normed_into(
+    out: Tensor,
+    normed: Optional[Tensor],
+    a: Tensor,
+    norm: tuple[Tensor, float],
+    weights: Sequence[Any],
+    gated: bool,
+    bias: Optional[Tensor],
+) -> bool:
+    """The same after `rmsnorm`, whose result goes to any `normed`. Unless one launch can do both,
+    it does nothing and returns False."""
+    parts = _taken_apart(weights) if type(weights[0]) is QuantizedWeight else (weights, (), 0)
+    return _normed_kernel(out, normed, a, *norm, *parts, gated, bias)
+
+
 def _gemm_or_torch(out: Tensor, a: Tensor, b: Any, *terms: Optional[Tensor]) -> None:
     if not _gemm_kernel(out, a, b, *terms):
         _by_torch(out, a, [b], False, *terms)
@@ -229,9 +242,12 @@ def _packed_or_torch(
         _by_torch(out, a, weights, *others)
 
 
-_gemm_kernel, _qkv_kernel, _swiglu_kernel, _packed_kernel = (
-    op.default._op for op in (ops.gemm, ops.gemm_qkv, ops.gemm_swiglu, ops.gemm_packed)
+_gemm_kernel, _qkv_kernel, _swiglu_kernel, _packed_kernel, _normed_kernel = (
+    op.default._op
+    for op in (ops.gemm, ops.gemm_qkv, ops.gemm_swiglu, ops.gemm_packed, ops.gemm_normed)
 )
+operation("gemm_new", lambda a, b, bias: a.new_empty(_shape(a, b)))  # registers it
+_new_kernel = ops.gemm_new.default._op
 _gemm_into = kernel_or_torch("gemm", _gemm_or_torch)
 _qkv_into = kernel_or_torch("gemm_qkv", _qkv_or_torch)
 _swiglu_into = kernel_or_torch("gemm_swiglu", _swiglu_or_torch)

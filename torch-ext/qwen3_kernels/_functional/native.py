@@ -57,12 +57,12 @@ def kernel_or_torch(name: str, run: Function) -> Function:
 
 def is_direct(*args: Any) -> bool:
     """Whether a call may go `below_autograd`, because no derivative or compiler needs it."""
-    return not (
-        is_compiling()
-        or needs_grad(*args)
-        or forward_ad._current_level >= 0
-        or _are_functorch_transforms_active()
-    )
+    if is_compiling() or forward_ad._current_level >= 0 or _are_functorch_transforms_active():
+        return False
+    for arg in args:  # a call of `needs_grad` would double this function's time
+        if getattr(arg, "requires_grad", False):
+            return not torch.is_grad_enabled()
+    return True
 
 
 def refuse_grad(name: str, *tensors: Optional[Tensor]) -> None:

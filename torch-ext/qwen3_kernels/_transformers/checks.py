@@ -1,5 +1,6 @@
 """Which of generate's arguments are wrong, and which only transformers can honour."""
 
+import functools
 import inspect
 import math
 import numbers
@@ -14,6 +15,8 @@ from .refusal import refuse
 _MODEL_INPUTS = ("inputs_embeds", "attention_mask", "position_ids", "logits_to_keep", "use_cache")
 CACHE_NAMES = ("cache", "past_key_values")  # transformers takes either
 
+_signature = functools.lru_cache(1)(inspect.signature)
+
 
 class Call:
     """generate's arguments: those that its signature names, and the other options."""
@@ -22,7 +25,7 @@ class Call:
         from transformers import GenerationMixin
 
         self._model = model
-        bound = inspect.signature(GenerationMixin.generate).bind(model, *args, **kwargs)
+        bound = _signature(GenerationMixin.generate).bind(model, *args, **kwargs)
         self.named = dict(list(bound.arguments.items())[1:])
         self.options: dict[str, Any] = self.named.pop("kwargs", {})
         given = {**self.named, **self.options}

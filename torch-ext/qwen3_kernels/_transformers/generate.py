@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 from typing import Any, Optional
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from .._engine import loop
 from .._engine.cache import Dense
 from .._engine.prefill import CHUNK_TOKENS
+from .._engine.reuse import Shelf
 from .._engine.weights import Weights
 from . import checks
 from .adapters import without_wrappers
 from .prompts import read_prompts
 from .reading import check_transformers, read_weights
 from .rules import Extras, Scores, read_rules
+
+_shelves: WeakKeyDictionary[Any, Shelf] = WeakKeyDictionary()  # of each model
 
 
 def generate(
@@ -63,7 +67,8 @@ def generate(
         call.check(generation_config, inputs)
         cache = checks.cache_in(inputs) if has_cache or is_detailed else None
         rules = logits_processor, stopping_criteria, generation_config
-        return _run(weights, input_ids, inputs, cache, extras, *rules)
+        shelf = _shelves.setdefault(model, Shelf())
+        return _run(weights, shelf, input_ids, inputs, cache, extras, *rules)
 
     # The class's, since the model's own may be this function.
     return type(model).generate(model, **{**call.named, "custom_generate": run}, **call.options)
@@ -99,6 +104,7 @@ def _gather_settings(model: Any, call: checks.Call) -> None:
 
 def _run(
     weights: Weights,
+    shelf: Shelf,
     ids: Tensor,
     inputs: dict[str, Any],
     cache: Any,
@@ -123,7 +129,7 @@ def _run(
     if extras.streamer is not None:
         extras.streamer.put(ids.cpu())
     texts = loop.generate(
-        weights, prompts, rules, chunk_tokens, None if cache is None else extend_cache
+        weights, prompts, rules, chunk_tokens, None if cache is None else extend_cache, shelf
     )
     if extras.streamer is not None:
         extras.streamer.end()
