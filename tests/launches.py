@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -16,11 +17,16 @@ _ARCHS = json.loads((VARIANT / "metadata.json").read_text())["backend"].get("arc
 HOPPER: bool = CAPABILITY == (9, 0) and "9.0a" in _ARCHS
 
 
-def kernels_run(function: Callable[[], object]) -> list[str]:
-    """The demangled names of all that `function` runs on the GPU, copies included, in order."""
+def kernel_events(function: Callable[[], object]) -> list[Any]:
+    """The profiler's record of all that `function` runs on the GPU, copies included, in order."""
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         function()
         torch.cuda.synchronize()
     events = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    return [event.name for event in sorted(events, key=lambda event: event.time_range.start)]
+    return sorted(events, key=lambda event: event.time_range.start)
+
+
+def kernels_run(function: Callable[[], object]) -> list[str]:
+    """Their demangled names."""
+    return [event.name for event in kernel_events(function)]
