@@ -326,7 +326,7 @@ def test_the_model_works_after_an_interruption(device, error, where, monkeypatch
     streamer = Recorder()
     with monkeypatch.context() as patch, pytest.raises(error):
         if where == "step":
-            patch.setattr(qk._engine.layer.Kernels, "swiglu", fail)
+            patch.setattr(qk._engine.layer.Kernels, "product", fail)
         else:
             streamer.put = lambda tokens: tokens.dim() == 1 and fail()
         qk.generate(model, **inputs, max_new_tokens=8, streamer=streamer)

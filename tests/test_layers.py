@@ -169,7 +169,7 @@ def test_real_weights():
             ),
         )
         ours, ops = run_counting_our_ops(lambda: model(ids).logits)
-    assert ops == {"rmsnorm_new": 61, "gemm": 151, "gemm_swiglu": 30}
+    assert ops == {"rmsnorm_new": 61, "gemm_new": 151, "gemm_swiglu": 30}
     assert (ours - exact).abs().mean() <= (theirs - exact).abs().mean()
     question = [{"role": "user", "content": "What is the capital of France?"}]
     inputs = tokenizer.apply_chat_template(

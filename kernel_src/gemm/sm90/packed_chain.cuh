@@ -38,7 +38,7 @@ class PackedChain {
         const bool has_next = chunk + 1 < kRoundChunks || round + 1 < rounds_;
         const uint32_t wide = tokens(round, chunk), full = ring_.full;
         rows_.unpack(operands[chunk % 2], chunk);
-        if (ends_stage(chunk)) ring_.advance();
+        if (ends_stage(chunk)) ptx::barrier_arrive(full + kWordsReadOffset), ring_.advance();
         if (kLoadsAhead && has_next) load((chunk + 1) % kRoundChunks);
         pin(operands[chunk % 2]);
         ptx::wgmma_begin();
@@ -58,7 +58,7 @@ class PackedChain {
   }
 
   // A runner unpacks a whole round before its turn comes. Returns whether it had the last.
-  QK_DEVICE bool run_in_relay(Sums& sums, int runner, float4* baton) {
+  QK_DEVICE bool run_in_relay(Sums& sums, int runner, uint32_t turns, float4* baton) {
     static_assert(kStageChunks == kRoundChunks);
     baton += threadIdx.x % kWarpgroupSize;
     for (int i = 0; i < runner; ++i) ring_.advance();
@@ -72,8 +72,12 @@ class PackedChain {
         pin(operands[chunk]);
       }
       const uint32_t wide = tokens(round, 0);
+      ptx::barrier_arrive(ring_.full + kWordsReadOffset);
       if (round > 0) {
-        ptx::wait_for_turn(runner);
+        // For each runner that has had the baton since, as racecheck follows no chain of barriers.
+        for (int past = max(round - kRunners + 1, 0); past < round; ++past) {
+          ptx::barrier_wait(turns + past % kRunners * kBarrierBytes, past / kRunners % 2);
+        }
         for_each_vector(sums, baton, [](float4& own, float4& handed) { own = handed; });
       }
       ptx::pin(sums);
@@ -86,7 +90,7 @@ class PackedChain {
       ptx::pin(sums);
       if (round + 1 < rounds_) {
         for_each_vector(sums, baton, [](float4& own, float4& handed) { handed = own; });
-        ptx::pass_turn_to(runner + 1 < kRunners ? runner + 1 : 0);
+        ptx::barrier_arrive(turns + runner * kBarrierBytes);
       }
       release_(ring_.full);
       for (int i = 0; i < kRunners; ++i) ring_.advance();
@@ -151,12 +155,13 @@ QK_DEVICE bool multiply_packed(const Params& params, char* shared, Ring& ring,
   if constexpr (K::kMayRelay) {
     if (plan.has_relay) {
       meanwhile();
+      const uint32_t turns = base + kTurnsOffset;
       float4* baton = reinterpret_cast<float4*>(shared + kStagesOffset + plan.baton_offset);
       return !K::kGated && plan.group_rows <= kPackedRowsApart
                  ? PackedChain<K, 1>(params, base, ring, release, 0)
-                       .run_in_relay(sums, warpgroup, baton)
+                       .run_in_relay(sums, warpgroup, turns, baton)
                  : PackedChain<K, 2>(params, base, ring, release, 0)
-                       .run_in_relay(sums, warpgroup, baton);
+                       .run_in_relay(sums, warpgroup, turns, baton);
     }
   }
   PackedChain<K, 2>(params, base, ring, release, warpgroup).run(sums, meanwhile);

@@ -18,13 +18,18 @@ struct Params {
   int expert_rows;  // from one expert to the next, in a grouped product
 };
 
+constexpr int kWarpgroupWarps = 4, kWarpgroupSize = kWarpgroupWarps * kWarpSize;
+
 // Shared memory holds the barriers, the stages, then the slots for results. A stage is `full` once
 // its copies have landed, and `empty` once every warp of the cluster has read it.
 constexpr int kBarrierBytes = 16, kEmptyOffset = 8;
-constexpr int kBarriersEnd = kMaxStages * kBarrierBytes, kStagesOffset = kSwizzleAlignment;
+// Threads load a stage's words, and hand on a relay's sums, by themselves. Each arrives at barriers
+// for those, since racecheck does not let one lane speak for its warp.
+constexpr int kWordsReadOffset = kMaxStages * kBarrierBytes;  // from a stage's `full`
+constexpr int kTurnsOffset = 2 * kWordsReadOffset;            // one for each runner
+constexpr int kBarriersEnd = kTurnsOffset + kWarpgroupWarps * kBarrierBytes,
+              kStagesOffset = kSwizzleAlignment;
 static_assert(kBarriersEnd <= kStagesOffset);
-
-constexpr int kWarpgroupWarps = 4, kWarpgroupSize = kWarpgroupWarps * kWarpSize;
 
 // What a kernel is compiled for.
 enum class Grouping { kNever, kAlways, kMaybe };
@@ -64,7 +69,10 @@ QK_DEVICE void set_up(const Params& params, uint32_t base, int warp) {
     const uint32_t full = base + (first + warp) * kBarrierBytes;
     ptx::barrier_init(full, writers);
     ptx::barrier_init(full + kEmptyOffset, readers);
+    if (K::kPacked)
+      ptx::barrier_init(full + kWordsReadOffset, params.plan.warpgroups * kWarpgroupSize);
   }
+  if (K::kMayRelay) ptx::barrier_init(base + kTurnsOffset + warp * kBarrierBytes, kWarpgroupSize);
   ptx::publish_barrier_init();
 }
 

@@ -115,7 +115,7 @@ QK_DEVICE void produce_words(const Params& params, uint32_t base) {
     const auto [weights, group] = schedule.tile();
 #pragma unroll 1
     for (int column = 0; column < args.k; column += kStage.chunks * kChunk, ring.advance()) {
-      ptx::barrier_wait(ring.full + kEmptyOffset, ring.parity ^ 1);
+      ptx::barrier_wait(ring.full + kWordsReadOffset, ring.parity ^ 1);
 #pragma unroll
       for (int matrix = 0; matrix <= K::kGated; ++matrix) {
         const Scales scales = args.scales_of(group.expert, K::kGated ? matrix : weights.projection);
