@@ -90,10 +90,6 @@ struct AttentionArgs {
   // q, k and v. All else is read before the wait.
   AppendArgs append;
   int* arrivals;  // kArrivalCounters zeros, which it leaves so
-  // From this cache to the next layer's, in elements. Fetched in its own layer, that would queue
-  // behind a product's weights.
-  int64_t to_next_cache;
-
   QK_HOST_DEVICE bool appends() const { return arrivals != nullptr; }
 };
 

@@ -107,9 +107,6 @@ constexpr int kShortRow = 4;
 // Where blocks come in waves, the last ones must be short: this many make a multiprocessor's share.
 constexpr int kMostPiecesInShare = 3;
 
-// The first spans of this many blocks are few enough to stay in L2 for a layer.
-constexpr int kMostBlocksAhead = 32;
-
 struct Plan {
   Params params;
   LaunchShape shape{{}, kThreads};
@@ -139,7 +136,6 @@ struct Plan {
     // Two blocks on one multiprocessor would take twice as long while another stands idle.
     if (is_alone)
       shape.shared_bytes = std::max(shape.shared_bytes, gpu.shared_bytes_per_block / 2 + 1);
-    if (blocks > kMostBlocksAhead) params.args.to_next_cache = 0;
     if (spans > params.least_piece) {
       params.room = std::min(rows * spans, 2 * rows + kSpareSpans / bands);
       partial_bytes = int64_t(bands) * params.room * args.shape.q_heads * sizeof(Partial);

@@ -20,9 +20,9 @@ class Loader {
 
   // The first tile of keys. Its pages may be stale before the wait, but they are checked, and only
   // a hint.
-  QK_DEVICE void prefetch() const { prefetch(look_up(piece_.first_span), 1, 0, 1, 0); }
+  QK_DEVICE void prefetch() const { prefetch(look_up(piece_.first_span), 1, 0, 1); }
 
-  // If it `is_early`, it brings to L2 what has no stage yet, and the same span of the next layer.
+  // If it `is_early`, it brings to L2 what has no stage yet.
   QK_DEVICE void run(Stages<T>& stages, bool is_early) const {
     const int end_span = piece_.end_span;
 #pragma unroll 1
@@ -41,10 +41,7 @@ class Loader {
                          stage.copy(index, vector(), heads, stride, tokens, args_.shape.head_dim);
                        });
         stages.fill_after_copies();
-        if (is_early && i + 1 == min(stages.count(), 2 * tiles)) {
-          prefetch(found, tiles, i + 1, 2 * tiles, 0);
-          if (args_.to_next_cache) prefetch(found, tiles, 0, 2 * tiles, args_.to_next_cache);
-        }
+        if (is_early && i + 1 == stages.count()) prefetch(found, tiles, i + 1, 2 * tiles);
       }
     }
     ptx::commit_copies();
@@ -71,7 +68,7 @@ class Loader {
   }
 
   // Tiles `first` to `end` of a span, counted through the keys' and then the values'.
-  QK_DEVICE void prefetch(const Found& found, int tiles, int first, int end, int64_t offset) const {
+  QK_DEVICE void prefetch(const Found& found, int tiles, int first, int end) const {
     const int token = vector() / 2, dim = vector() % 2 * args_.shape.head_dim / 2;
 #pragma unroll 1
     for (int i = first; i < end; ++i) {
@@ -79,8 +76,7 @@ class Loader {
       const int64_t stride = (is_keys ? args_.cache.keys : args_.cache.values).slot_stride;
       for_each_octet(is_keys ? found.keys : found.values, found.tokens, is_keys ? i : i - tiles,
                      [&](int, const T* heads, int tokens) {
-                       if (token < tokens)
-                         ptx::prefetch_to_l2(heads + offset + token * stride + dim);
+                       if (token < tokens) ptx::prefetch_to_l2(heads + token * stride + dim);
                      });
     }
   }

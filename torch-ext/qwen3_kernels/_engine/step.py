@@ -53,10 +53,8 @@ class Attention:
         heads = projected.view(projected.shape[0], -1, body.head_dim)
         return heads.split_with_sizes((body.heads, body.kv_heads, body.kv_heads), 1)
 
-    def __call__(
-        self, scoring: Scoring, cached: Dense, projected: Tensor, next_keys: Optional[Tensor] = None
-    ) -> Tensor:
-        """Extends a layer's cache, and attends to it. The next layer's is a hint."""
+    def __call__(self, scoring: Scoring, cached: Dense, projected: Tensor) -> Tensor:
+        """Extends a layer's cache, and attends to it."""
         t, heads, head_dim = self._tokens, self._body.heads, self._body.head_dim
         out, queries = (self._kernels.buffer(name, heads, head_dim) for name in ("out", "queries"))
         new = (
@@ -65,17 +63,7 @@ class Attention:
             *self.angles,
             *self._places,
         )
-        _attend(
-            out,
-            queries,
-            *new,
-            *cached,
-            t.ends,
-            t.page_table,
-            t.query_starts,
-            *t.reach,
-            next_keys,
-        )
+        _attend(out, queries, *new, *cached, t.ends, t.page_table, t.query_starts, *t.reach)
         return out.flatten(1)
 
 
@@ -93,9 +81,8 @@ class Step:
         """Extends the cache, and returns the last layer's output."""
         attention = Attention(self.kernels, self._model.body, tokens)
         hidden = attention.embed(self._frequencies, self._cache.pages.size)
-        layers = self._cache.layers
-        for block, cached, (keys, _) in zip(self._model.blocks, layers, layers[1:] + layers[:1]):
-            attend = partial(attention, block.scoring, cached, next_keys=keys)
+        for block, cached in zip(self._model.blocks, self._cache.layers):
+            attend = partial(attention, block.scoring, cached)
             hidden, _ = run_layer(self.kernels, block, hidden, attend)
         return hidden
 
