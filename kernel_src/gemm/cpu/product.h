@@ -17,7 +17,7 @@ constexpr int kMaxBlockTokens = 192;
 // From this many passes of tokens, it is quicker to widen a chunk once than in each pass.
 constexpr int kPassesToWiden = 8;
 // A lone pass reads each weight once, so it fetches only far enough ahead to hide memory's latency.
-constexpr int kStreamAheadBytes = 512;
+constexpr int kStreamAheadBytes = 1536;
 
 // One token's products with a panel.
 struct alignas(sizeof(Floats)) Sums {
@@ -49,7 +49,8 @@ Panel find_panel(const GemmArgs& args, int index) {
   return {weight, index * kPanelTiles, count_panels(*weight) * kPanelTiles, column};
 }
 
-// Some steps of a tile's rows. While they are multiplied, what is read next is fetched.
+// Some steps of a tile's rows. While they are multiplied, what is read next is fetched. Pass it by
+// reference: a copy's wide loads wait for its narrow stores, and so for the whole tile before.
 struct Chunk {
   const void* rows[kStrips];
   const char* next[kStrips];
@@ -191,17 +192,18 @@ class Product {
   }
 
   // The chunk has `length` elements of each row. It is copied to widen it, or to fill a last step.
-  QK_CALL void multiply_chunk(const Floats* packed, int tokens, Chunk chunk, int step, int length,
-                              Quad* sums) const {
+  QK_CALL void multiply_chunk(const Floats* packed, int tokens, const Chunk& chunk, int step,
+                              int length, Quad* sums) const {
     const bool widen = Format::kConverts && tokens >= kPassesToWiden * kTileTokens;
     if (!widen && length % kStep == 0)
       return pass_tokens<Format>(packed, tokens, chunk, step, sums);
     Floats copy[kStrips][kMaxChunkSteps];
+    Chunk copied{{}, {}, chunk.steps};
     for (int r = 0; r < kStrips; ++r) {
       pack_row<Format>(static_cast<const T*>(chunk.rows[r]), length, copy[r]);
-      chunk.rows[r] = copy[r];
+      copied.rows[r] = copy[r], copied.next[r] = chunk.next[r];
     }
-    pass_tokens<typename Format::Packed>(packed, tokens, chunk, step, sums);
+    pass_tokens<typename Format::Packed>(packed, tokens, copied, step, sums);
   }
 
   // The same for a packed weight, whose chunk lives in L1 alone.
