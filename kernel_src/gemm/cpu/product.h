@@ -60,8 +60,8 @@ struct Chunk {
 // Adds to `sums` the products of kTokens packed tokens with a chunk. It fetches from `ahead` bytes
 // into `chunk.next`, and `pace` bytes further at each step.
 template <class Format, int kTokens>
-QK_CALL void multiply_tile(const Floats* tokens, const Chunk& chunk, int64_t ahead, int64_t pace,
-                           Quad* sums) {
+QK_INLINE void add_products(const Floats* tokens, const Chunk& chunk, int64_t ahead, int64_t pace,
+                            Quad* sums) {
   Floats lanes[kTokens][kStrips] = {};
   for (int64_t step = 0; step < chunk.steps; ++step, tokens += kTokens, ahead += pace) {
     QK_UNROLL
@@ -77,6 +77,32 @@ QK_CALL void multiply_tile(const Floats* tokens, const Chunk& chunk, int64_t ahe
   QK_UNROLL
   for (int t = 0; t < kTokens; ++t) {
     sums[t * kPanelTiles] += sum_each(lanes[t][0], lanes[t][1], lanes[t][2], lanes[t][3]);
+  }
+}
+
+template <class Format, int kTokens>
+QK_CALL void multiply_tile(const Floats* tokens, const Chunk& chunk, int64_t ahead, int64_t pace,
+                           Quad* sums) {
+  add_products<Format, kTokens>(tokens, chunk, ahead, pace, sums);
+}
+
+// The same sums for a lone pass over a whole panel. Memory sets the pace, and idles during any work
+// between two tiles, so this makes no calls.
+template <class Format, int kTokens>
+QK_CALL void stream_panel(const Floats* tokens, const Panel& panel, int steps, int chunk_steps,
+                          Quad* sums) {
+  using T = typename Format::Element;
+  for (int tile = 0; tile < kPanelTiles; ++tile) {
+    for (int step = 0; step < steps; step += chunk_steps) {
+      Chunk chunk{{}, {}, std::min(chunk_steps, steps - step)};
+      QK_UNROLL
+      for (int r = 0; r < kStrips; ++r) {
+        chunk.rows[r] = panel.weight->at<T>(panel.row_to_read(r, tile), step * Format::kStep);
+        chunk.next[r] = static_cast<const char*>(chunk.rows[r]);
+      }
+      add_products<Format, kTokens>(tokens + int64_t(step) * kTokens, chunk, kStreamAheadBytes,
+                                    Format::kStep * sizeof(T), sums + tile);
+    }
   }
 }
 
@@ -231,6 +257,11 @@ class Product {
   QK_CALL void multiply_panel(const Floats* packed, int tokens, const Panel& panel,
                               Sums* sums) const {
     std::fill_n(sums, tokens, Sums{});
+    if (args.format == WeightFormat::kPlain && tokens <= kTileTokens && args.k % kStep == 0) {
+      return dispatch_count<kTileTokens>(tokens, [&](auto constant) {
+        stream_panel<Format, constant()>(packed, panel, steps, chunk_steps, sums->of_tile);
+      });
+    }
     const Matrix& weight = *panel.weight;
     // Rows are read from end to end if L2 holds that much of the tokens, else a chunk of each in
     // turn.
@@ -244,7 +275,6 @@ class Product {
             continue;
           }
           const int64_t to_next = [&]() -> int64_t {
-            if (tokens <= kTileTokens) return kStreamAheadBytes / sizeof(T);
             if (tile + 1 < first + group) return weight.stride;
             if (step + chunk_steps < steps) return length - (group - 1) * weight.stride;
             return weight.stride - step * kStep;
