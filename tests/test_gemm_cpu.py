@@ -81,6 +81,12 @@ def test_many_blocks_of_tokens_on_any_number_of_threads(m, n, k, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("few", [1, 3, 6])
+def test_few_tokens_have_the_batchs_bits_over_several_chunks_of_whole_steps(few, dtype):
+    check_every_form(20, 70, 131 * 32, dtype, slice(0, few), threads=2)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_a_column_has_the_same_bits_wherever_its_weights_lie(dtype):
     a, b, up = (cpu_randn(rows, 200, dtype=dtype) / 4 for rows in (9, 150, 150))
     plain, gated = qk.gemm(a, b), qk.gemm_swiglu(a, b, up)

@@ -92,16 +92,21 @@ struct Block<Int4, Format> {
   Floats table[kValues / kLanes];
 
   QK_INLINE explicit Block(uint32_t word) {
-    const Floats scale = round_to<typename Format::Element>(splat_scale(Int4::scale(word)));
-    QK_UNROLL
-    for (int i = 0; i < kValues / kLanes; ++i) {
-      const Ints levels = lane_numbers() + (i * kLanes - int(Int4::zero(word)));
-      const Floats values = __builtin_convertvector(levels, Floats) * scale;
-      if constexpr (Format::kStep == kLanes) {
-        table[i] = round_to<typename Format::Element>(values);
-      } else {
-        table[i] = Format::round_step(values, values);
+    // Each lane takes the word apart, which is quicker than doing so once and spreading the parts.
+    const Ints words = Ints{} + int32_t(word), zero = words & int32_t(Int4::kZeroMask);
+    const Ints levels = lane_numbers() - zero;
+    if constexpr (Format::kStep == kLanes) {
+      using T = typename Format::Element;
+      const Floats scale = round_to<T>(splat_scale(Int4::scale(word)));
+      QK_UNROLL
+      for (int i = 0; i < kValues / kLanes; ++i) {
+        table[i] = round_to<T>(__builtin_convertvector(levels + i * kLanes, Floats) * scale);
       }
+    } else {
+      const Floats exact = Floats(words & ~int32_t(Int4::kZeroMask));
+      const Floats scale = Floats(Ints(Format::round_step(exact, exact)) << 16);
+      const Floats values = __builtin_convertvector(levels, Floats) * scale;
+      table[0] = Format::round_step(values, values);
     }
   }
 
