@@ -18,6 +18,9 @@ QK_DEVICE T warp_uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+// A lane's own value. The compiler must then hold it in a register, and cannot work it out again.
+QK_DEVICE uint32_t held(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+
 // The sum over each run of `lanes` neighbours, a power of two, in a fixed order.
 template <class T>
 QK_DEVICE T warp_sum(T value, int lanes = kWarpSize) {

@@ -50,6 +50,20 @@ QK_DEVICE void store_vector(uint32_t address, const uint32_t (&words)[4]) {
                : "memory");
 }
 
+// Both move one vector.
+QK_DEVICE void store_floats(uint32_t address, const float* values) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
+QK_DEVICE void load_floats(float* values, uint32_t address) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
+               : "r"(address)
+               : "memory");
+}
+
 // Both load four 8x8 blocks of 16-bit values. Lanes 8i to 8i + 7 give the addresses of block i's
 // rows, and blocks[i] gets columns 2c and 2c + 1 of row g (see ptx::mma), or of the transpose.
 QK_DEVICE void load_blocks(uint32_t (&blocks)[4], uint32_t address) {

@@ -38,7 +38,7 @@ class Consumer {
       };
       if constexpr (K::kPacked) {
         const bool has_sums =
-            multiply_packed<K>(params_, shared, ring, release, runner_, sums_[0], find_next);
+            multiply_packed<K>(params_, base, ring, release, runner_, sums_[0], find_next);
         if (!has_sums) return;
       } else {
         multiply(ring, release, base, find_next);

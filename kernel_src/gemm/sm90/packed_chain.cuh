@@ -57,14 +57,25 @@ class PackedChain {
     release_(finishing);
   }
 
-  // A runner unpacks a whole round before its turn comes. Returns whether it had the last.
-  QK_DEVICE bool run_in_relay(Sums& sums, int runner, uint32_t turns, float4* baton) {
+  // A runner unpacks a whole round before its turn comes. All wait for what it does from then until
+  // it hands on, so that has no branch and works out no address. Returns whether it had the last.
+  QK_DEVICE bool run_in_relay(Sums& sums, int runner, uint32_t turns, uint32_t baton) {
     static_assert(kStageChunks == kRoundChunks);
-    baton += threadIdx.x % kWarpgroupSize;
+    baton = held(baton + threadIdx.x % kWarpgroupSize * kVectorBytes);
+    const uint32_t own_turn = held(turns + runner * kBarrierBytes);
+    // It waits for each of the others, as racecheck follows no chain of barriers.
+    uint32_t others[kRunners - 1];
+    int parities[kRunners - 1];
+#pragma unroll
+    for (int i = 0; i < kRunners - 1; ++i) {
+      others[i] = held(turns + (runner + 1 + i) % kRunners * kBarrierBytes);
+      parities[i] = held(runner + 1 + i < kRunners);
+    }
+    if (runner == 0) hand_on(sums, baton);
     for (int i = 0; i < runner; ++i) ring_.advance();
 #pragma unroll 1
     for (int round = runner; round < rounds_; round += kRunners) {
-      ChunkOperands operands[kRoundChunks] = {};
+      ChunkOperands operands[kRoundChunks];
 #pragma unroll
       for (int chunk = 0; chunk < kRoundChunks; ++chunk) {
         load(chunk);
@@ -73,25 +84,20 @@ class PackedChain {
       }
       const uint32_t wide = tokens(round, 0);
       ptx::barrier_arrive(ring_.full + kWordsReadOffset);
-      if (round > 0) {
-        // For each runner that has had the baton since, as racecheck follows no chain of barriers.
-        for (int past = max(round - kRunners + 1, 0); past < round; ++past) {
-          ptx::barrier_wait(turns + past % kRunners * kBarrierBytes, past / kRunners % 2);
-        }
-        for_each_vector(sums, baton, [](float4& own, float4& handed) { own = handed; });
+#pragma unroll
+      for (int i = 0; i < kRunners - 1; ++i) {
+        ptx::barrier_wait(others[i], parities[i]);
+        parities[i] ^= 1;
       }
-      ptx::pin(sums);
+      take_over(sums, baton);
       ptx::wgmma_begin();
 #pragma unroll
       for (int chunk = 0; chunk < kRoundChunks; ++chunk)
         multiply(sums, operands[chunk], wide + chunk * wide_size_);
       ptx::wgmma_commit();
       ptx::wgmma_wait<0>();
-      ptx::pin(sums);
-      if (round + 1 < rounds_) {
-        for_each_vector(sums, baton, [](float4& own, float4& handed) { handed = own; });
-        ptx::barrier_arrive(turns + runner * kBarrierBytes);
-      }
+      hand_on(sums, baton);
+      ptx::barrier_arrive(own_turn);
       release_(ring_.full);
       for (int i = 0; i < kRunners; ++i) ring_.advance();
     }
@@ -101,6 +107,7 @@ class PackedChain {
  private:
   static constexpr int kRoundChunks = kPackedRound / kChunk;
   static constexpr int kStageChunks = PackedStage(K::kWidth, K::Format::kBits).chunks;
+  static constexpr int kBatonStep = kWarpgroupSize * sizeof(float);
 
   static QK_DEVICE bool ends_stage(int chunk) { return (chunk + 1) % kStageChunks == 0; }
 
@@ -108,15 +115,16 @@ class PackedChain {
     for (auto& step : operands) ptx::pin(step);
   }
 
-  template <class F>
-  static QK_DEVICE void for_each_vector(Sums& sums, float4* baton, F f) {
+  static QK_DEVICE void hand_on(Sums& sums, uint32_t baton) {
+    ptx::pin(sums);
 #pragma unroll
-    for (int i = 0; i < K::kWidth / 8; ++i) {
-      float* own = sums + 4 * i;
-      float4 vector{own[0], own[1], own[2], own[3]};
-      f(vector, baton[i * kWarpgroupSize]);
-      own[0] = vector.x, own[1] = vector.y, own[2] = vector.z, own[3] = vector.w;
-    }
+    for (int i = 0; i < K::kWidth / 2; i += 4) ptx::store_floats(baton + i * kBatonStep, sums + i);
+  }
+
+  static QK_DEVICE void take_over(Sums& sums, uint32_t baton) {
+#pragma unroll
+    for (int i = 0; i < K::kWidth / 2; i += 4) ptx::load_floats(sums + i, baton + i * kBatonStep);
+    ptx::pin(sums);
   }
 
   static QK_DEVICE void multiply(Sums& sums, const ChunkOperands& operands, uint32_t wide) {
@@ -147,16 +155,14 @@ class PackedChain {
 
 // Returns whether this warpgroup has sums to store.
 template <class K, class Meanwhile>
-QK_DEVICE bool multiply_packed(const Params& params, char* shared, Ring& ring,
+QK_DEVICE bool multiply_packed(const Params& params, uint32_t base, Ring& ring,
                                const Releaser& release, int warpgroup, float (&sums)[K::kWidth / 2],
                                Meanwhile meanwhile) {
   const Plan& plan = params.plan;
-  const uint32_t base = ptx::shared_address(shared);
   if constexpr (K::kMayRelay) {
     if (plan.has_relay) {
       meanwhile();
-      const uint32_t turns = base + kTurnsOffset;
-      float4* baton = reinterpret_cast<float4*>(shared + kStagesOffset + plan.baton_offset);
+      const uint32_t turns = base + kTurnsOffset, baton = base + kStagesOffset + plan.baton_offset;
       return !K::kGated && plan.group_rows <= kPackedRowsApart
                  ? PackedChain<K, 1>(params, base, ring, release, 0)
                        .run_in_relay(sums, warpgroup, turns, baton)

@@ -13,7 +13,7 @@ constexpr int kPackedRowsApart = kWgmmaRows / 2;
 
 using ChunkOperands = uint32_t[kChunkSteps][4];
 
-// With one half, the second rows stay zero. `chunk` is a constant, counted within a round.
+// With one half, the second rows are never stored. `chunk` is a constant, counted within a round.
 template <class K, int kHalves>
 class PackedRows {
  public:
@@ -36,9 +36,9 @@ class PackedRows {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const int row = (K::kGated ? half * plan.weights.rows : 0) + row_of(half, lane / 4);
-      words_at_[half] = origin + plan.words_offset + row * kWords * 4;
-      codes_at_[half] = kIsFp8 ? codes_of(half, lane / 4, lane % 4 * 2)
-                               : codes_of(lane / 16, lane % 8, lane / 8 % 2 * kVectorBytes);
+      words_at_[half] = held(origin + plan.words_offset + row * kWords * 4);
+      codes_at_[half] = held(kIsFp8 ? codes_of(half, lane / 4, lane % 4 * 2)
+                                    : codes_of(lane / 16, lane % 8, lane / 8 % 2 * kVectorBytes));
     }
   }
 
@@ -72,6 +72,8 @@ class PackedRows {
         const uint32_t codes =
             kIsFp8 ? codes_[half * 2 * kChunkSteps + i] : codes_[half * 2 + i / 4] >> i % 4 * 4;
         operands[i / 2][i % 2 * 2 + half] = unpackers_[half](codes);
+        // Any value will do, and this one is in a register already.
+        if (kHalves == 1) operands[i / 2][i % 2 * 2 + 1] = codes;
       }
     }
   }

@@ -105,29 +105,40 @@ QK_DEVICE void produce(const Params& params, uint32_t base) {
 template <class K>
 QK_DEVICE void produce_words(const Params& params, uint32_t base) {
   constexpr PackedStage kStage(K::kWidth, K::Format::kBits);
+  constexpr int kTurns = K::kMostWarpgroups * kWgmmaRows / kWarpSize, kRowBytes = kStage.words * 4;
   const Plan& plan = params.plan;
   const GemmArgs& args = params.args;
   Schedule<K::kGrouping> schedule(params);
   Ring ring(base, plan.stages, base + kStagesOffset + plan.words_offset, plan.stage_bytes);
+  const int turns = warp_uniform(ceil_div((1 + K::kGated) * plan.weights.rows, kWarpSize));
+  const int block_shift = warp_uniform(args.block_shift);
   ptx::wait_for_cluster();
-  if (!plan.loads_weights_early) ptx::wait_for_previous_kernel();
   do {
+    // These instructions delay a warp that multiplies, so the rows are found once for a tile.
     const auto [weights, group] = schedule.tile();
+    const uint32_t* rows[kTurns] = {};
+#pragma unroll
+    for (int turn = 0; turn < kTurns && turn < turns; ++turn) {
+      const int index = turn * kWarpSize + lane_index();
+      const int matrix = K::kGated && index >= plan.weights.rows;
+      const int row = index - matrix * plan.weights.rows;
+      if (row >= min(plan.weights.rows, weights.rows)) continue;
+      const Scales scales = args.scales_of(group.expert, K::kGated ? matrix : weights.projection);
+      rows[turn] = scales.of_row<typename K::Format>(weights.first_row + row);
+      ptx::prefetch_to_l2(rows[turn]);
+    }
+    if (!plan.loads_weights_early) ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (int column = 0; column < args.k; column += kStage.chunks * kChunk, ring.advance()) {
       ptx::barrier_wait(ring.full + kWordsReadOffset, ring.parity ^ 1);
 #pragma unroll
-      for (int matrix = 0; matrix <= K::kGated; ++matrix) {
-        const Scales scales = args.scales_of(group.expert, K::kGated ? matrix : weights.projection);
-#pragma unroll 1
-        for (int row = lane_index(); row < min(plan.weights.rows, weights.rows); row += kWarpSize) {
-          const uint32_t* words = scales.of_row<typename K::Format>(weights.first_row + row);
-          const uint32_t target = ring.data + (matrix * plan.weights.rows + row) * kStage.words * 4;
+      for (int turn = 0; turn < kTurns && turn < turns; ++turn) {
+        const uint32_t target = ring.data + lane_index() * kRowBytes;
 #pragma unroll
-          for (int i = 0; i < kStage.words; ++i) {
-            const int block = (column + (i << kPackedBlockShift)) >> args.block_shift;
-            ptx::copy_word_async(target + i * 4, words + block, true);
-          }
+        for (int i = 0; i < kStage.words; ++i) {
+          const unsigned block = unsigned(column + (i << kPackedBlockShift)) >> block_shift;
+          const int offset = turn * kWarpSize * kRowBytes + i * 4;
+          if (rows[turn]) ptx::copy_word_async(target + offset, rows[turn] + block, true);
         }
       }
       ptx::barrier_arrive_after_copies(ring.full);
