@@ -44,7 +44,7 @@ constexpr auto widths() {
     return std::integer_sequence<int, 8, 16, 32, 48, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136,
                                  144, 160, 168, 192, 200, 208, 256>{};
   } else if constexpr (kForm == Form::kFlipped) {
-    return std::integer_sequence<int, 24, 32, 40, 48, 72, 80, 96, 104, 112, 160, 208, 256>{};
+    return std::integer_sequence<int, 24, 32, 40, 48, 72, 80, 96, 104, 112, 160, 176, 208, 256>{};
   } else if constexpr (kForm == Form::kGated) {
     return std::integer_sequence<int, 8, 16, 32, 64, 80, 112>{};
   } else {
