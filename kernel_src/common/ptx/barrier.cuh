@@ -40,4 +40,16 @@ QK_DEVICE void barrier_wait(uint32_t barrier, int parity) {
 
 #undef QK_POLL
 
+// Whether barrier_wait would return at once.
+QK_DEVICE bool barrier_is_open(uint32_t barrier, int parity) {
+  int is_open;
+  asm volatile(
+      "{\n.reg .pred done;\nmbarrier.test_wait.parity.shared.b64 done, [%1], %2;\n"
+      "selp.b32 %0, 1, 0, done;\n}"
+      : "=r"(is_open)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return is_open;
+}
+
 }  // namespace qk::ptx

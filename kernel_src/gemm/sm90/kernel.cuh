@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(K::kMostThreads, 1) gemm(const __grid_constant
     if (producer == 0) {
       produce<K, true>(params, base);
     } else if (producer == 1) {
-      if (!K::normalizes(params)) produce<K, false>(params, base);
+      if (!K::normalizes(params)) return produce<K, false>(params, base);
+      if (ptx::elect_one()) Pacer::wait_for_previous_kernel(base);
     } else if constexpr (K::kPacked) {
       producer == 2 ? produce_words<K>(params, base) : ptx::wait_for_cluster();
     }

@@ -27,8 +27,9 @@ constexpr int kBarrierBytes = 16, kEmptyOffset = 8;
 // for those, since racecheck does not let one lane speak for its warp.
 constexpr int kWordsReadOffset = kMaxStages * kBarrierBytes;  // from a stage's `full`
 constexpr int kTurnsOffset = 2 * kWordsReadOffset;            // one for each runner
-constexpr int kBarriersEnd = kTurnsOffset + kWarpgroupWarps * kBarrierBytes,
-              kStagesOffset = kSwizzleAlignment;
+// This one opens when the kernel before has ended.
+constexpr int kStartOffset = kTurnsOffset + kWarpgroupWarps * kBarrierBytes;
+constexpr int kBarriersEnd = kStartOffset + kBarrierBytes, kStagesOffset = kSwizzleAlignment;
 static_assert(kBarriersEnd <= kStagesOffset);
 
 // What a kernel is compiled for.
@@ -73,6 +74,7 @@ QK_DEVICE void set_up(const Params& params, uint32_t base, int warp) {
       ptx::barrier_init(full + kWordsReadOffset, params.plan.warpgroups * kWarpgroupSize);
   }
   if (K::kMayRelay) ptx::barrier_init(base + kTurnsOffset + warp * kBarrierBytes, kWarpgroupSize);
+  if (warp == 0) ptx::barrier_init(base + kStartOffset, 1);
   ptx::publish_barrier_init();
 }
 

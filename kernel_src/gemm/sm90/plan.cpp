@@ -88,7 +88,11 @@ Plan make_plan(const GemmArgs& args, const Gpu& gpu) {
   plan.weights_read_once = plan.tokens.count == band;
   plan.loads_weights_early = args.has_settled_weights;
   const int step_bytes = plan.chunks_per_stage * plan.weight_chunk_bytes();
-  plan.prefetch_steps = args.groups ? 0 : std::max(kPrefetchBytes / step_bytes, 1);
+  if (plan.loads_weights_early) {
+    plan.early_cycles = int(double(step_bytes) * plan.blocks() / gpu.memory_bytes_per_cycle);
+  } else if (!args.groups) {
+    plan.prefetch_steps = std::clamp(kPrefetchBytes / step_bytes, 1, plan.steps);
+  }
   // If the next kernel starts too soon, its blocks crowd onto the few idle multiprocessors. In a
   // step, where blocks fill theirs, it pays to prepare that launch a ring of stages ahead.
   const bool is_alone = plan.shared_bytes > gpu.shared_bytes_per_block * 3 / 4;

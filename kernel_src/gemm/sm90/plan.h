@@ -133,7 +133,8 @@ struct Plan {
   int shared_bytes;
 
   bool loads_weights_early;  // into the stages, before the wait
-  int prefetch_steps;        // brought to L2 as well, while the kernel before still runs
+  int early_cycles;          // from one such stage to the next
+  int prefetch_steps;        // brought to L2 instead, while the kernel before still runs
   int last_steps;            // from these on, the next kernel may start
   bool weights_read_once;
   bool prefetches_residual;  // to L2, for each tile after the first

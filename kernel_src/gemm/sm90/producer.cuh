@@ -5,6 +5,31 @@
 
 namespace qk::sm90 {
 
+// Early loads that left together would queue for microseconds, and so would each access of the
+// kernel that still runs. Until that one ends, they leave no faster than memory delivers them.
+class Pacer {
+ public:
+  QK_DEVICE Pacer(const Plan& plan, uint32_t base)
+      : start_(base + kStartOffset), cycles_(plan.early_cycles) {}
+
+  // For one thread of the block.
+  static QK_DEVICE void wait_for_previous_kernel(uint32_t base) {
+    ptx::wait_for_previous_kernel();
+    ptx::barrier_arrive(base + kStartOffset);
+  }
+
+  QK_DEVICE void wait_for_next_stage() {
+    if (cycles_ == 0) return;
+    while (int(uint32_t(clock()) - due_) < 0 && !ptx::barrier_is_open(start_, 0)) __nanosleep(20);
+    due_ += cycles_;
+    if (ptx::barrier_is_open(start_, 0)) cycles_ = 0;
+  }
+
+ private:
+  const uint32_t start_;
+  uint32_t cycles_, due_ = clock();
+};
+
 // With kShared, other blocks of the cluster need the same rows, and all take turns to load a stage.
 template <class K, bool kWeights, bool kShared>
 QK_DEVICE void produce(const Params& params, uint32_t base) {
@@ -22,16 +47,13 @@ QK_DEVICE void produce(const Params& params, uint32_t base) {
   const int lines = kWeights && K::kPacked ? kPackedLines : plan.chunks_per_stage;
   const int lines_step = warp_uniform(lines > 1 || (kWeights && K::kPacked) ? lines : 0);
   const int values_step = warp_uniform(lines_step > 0 ? 0 : kChunk);
-  const auto prefetch = [&](int first_step) {
-    if (schedule.is_grouped() || tile.group.first_in_a > 0) return;
+  if (kWeights && tile.group.first_in_a == 0 && ptx::elect_one()) {
 #pragma unroll 1
-    for (int step = first_step; step < min(first_step + plan.prefetch_steps, plan.steps); ++step) {
+    for (int step = 0; step < plan.prefetch_steps; ++step) {
       const ptx::Corner at{step * values_step, tile.weights.first_row, step * lines_step};
       for (int matrix = 0; matrix < kMatrices; ++matrix) ptx::tma_prefetch_to_l2(map(matrix), at);
     }
-  };
-  const bool is_early = kWeights && plan.loads_weights_early;
-  if (kWeights && !is_early && ptx::elect_one()) prefetch(0);
+  }
 
   const int offset = kTall ? 0 : (K::kForm == Form::kGated ? 2 : 1) * plan.tall_bytes;
   Ring ring(base, plan.stages, base + kStagesOffset + offset, plan.stage_bytes);
@@ -46,8 +68,9 @@ QK_DEVICE void produce(const Params& params, uint32_t base) {
   const uint64_t policy = ptx::l2_policy(kWeights && plan.weights_read_once);
   ptx::wait_for_cluster();
   if (!ptx::elect_one()) return;
-  if (!is_early) ptx::wait_for_previous_kernel();
-  int early_steps = is_early ? plan.stages : -1;  // that find an empty stage
+  if (!kWeights) Pacer::wait_for_previous_kernel(base);
+  if (kWeights && !plan.loads_weights_early) ptx::wait_for_previous_kernel();
+  Pacer pacer(plan, base);
 
   while (true) {
     const bool more = schedule.advance();
@@ -56,7 +79,7 @@ QK_DEVICE void produce(const Params& params, uint32_t base) {
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
       if (kWeights && !more && left == last_steps) ptx::allow_next_kernel();
-      if (kWeights && early_steps-- == 0) prefetch(plan.stages);
+      if (kWeights) pacer.wait_for_next_stage();
       ptx::barrier_wait(ring.full + kEmptyOffset, ring.parity ^ 1);
       ptx::barrier_arrive_expecting(ring.full, kMatrices * bytes);
 #pragma unroll
