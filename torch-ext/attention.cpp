@@ -216,7 +216,8 @@ void append_and_attend(Tensor out, Tensor queries, const Tensor& heads, const Ma
                        const MaybeTensor& k_weight, double eps, double scale, const Tensor& cos,
                        const Tensor& sin, const Tensor& pages, const Tensor& slots, Tensor k_cache,
                        Tensor v_cache, const Tensor& ends, const Tensor& page_table,
-                       const MaybeTensor& query_starts, int64_t first_page, int64_t end_page) {
+                       const MaybeTensor& query_starts, int64_t first_page, int64_t end_page,
+                       int64_t hidden_size) {
   Arguments arguments(out, queries, k_cache, v_cache, /*has_page_per_row=*/false);
   const AttentionShape& shape = arguments.shape;
   AttentionArgs args =
@@ -238,6 +239,7 @@ void append_and_attend(Tensor out, Tensor queries, const Tensor& heads, const Ma
   cache.keys.outer_stride = k_cache.stride(0), cache.values.outer_stride = v_cache.stride(0);
   cache.first_page = first_page, cache.end_page = end_page;
   append.cache = cache;
+  args.next_weight_bytes = hidden_size * shape.q_heads * shape.head_dim * out.element_size();
   // A recording is one step of the engine, which changes its batch only after the last layer.
   if (graph_being_recorded()) {
     on_gpu(out, [&](const auto& stream) {
@@ -264,7 +266,7 @@ Operations attention_operations() {
       {"append_and_attend(Tensor(a!) out, Tensor(b!) queries, Tensor heads, Tensor? q_weight, "
        "Tensor? k_weight, float eps, float scale, Tensor cos, Tensor sin, Tensor pages, "
        "Tensor slots, Tensor(c!) k_cache, Tensor(d!) v_cache, Tensor ends, Tensor page_table, "
-       "Tensor? query_starts, int first_page, int end_page) -> ()",
+       "Tensor? query_starts, int first_page, int end_page, int hidden_size) -> ()",
        TORCH_BOX(&append_and_attend)},
   };
 }

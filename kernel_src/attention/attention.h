@@ -89,7 +89,8 @@ struct AttentionArgs {
   // `append` then makes the queries, and the kernels that may still be running must write only its
   // q, k and v. All else is read before the wait.
   AppendArgs append;
-  int* arrivals;  // kArrivalCounters zeros, which it leaves so
+  int* arrivals;              // kArrivalCounters zeros, which it leaves so
+  int64_t next_weight_bytes;  // of the product that follows, in 16 bits
   QK_HOST_DEVICE bool appends() const { return arrivals != nullptr; }
 };
 

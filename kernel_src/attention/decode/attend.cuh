@@ -38,6 +38,7 @@ class Attender {
     ptx::wait_for_previous_kernel();
     kAppends ? load_query(exchange_.token.query(row_in(0)))
              : load_query(args_.q.at<T>(piece_.row, head_));
+    if (kAppends) ptx::allow_next_kernel();
     Sums total;
 #pragma unroll 1
     for (int span = piece_.first_span; span < piece_.end_span; ++span) {

@@ -29,7 +29,7 @@ struct Storage {
   };
   Band::Storage band;
   Barrier block;
-  typename Stages<T>::Barriers barriers[Stages<T>::kMost];
+  typename Stages<T>::Barriers barriers[kEarlyStages];
 };
 
 constexpr int kFixedBytes = round_up(sizeof(Storage<F16>), 128);
@@ -42,11 +42,13 @@ __global__ void __launch_bounds__(kThreads + kIsAlone * kMaxHeadDim,
     decode_attention(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) char shared[];
   auto& storage = *reinterpret_cast<Storage<T>*>(shared);
-  ptx::allow_next_kernel();
+  constexpr bool kFolds = kIsAlone && kAppends;
+  if (!kFolds || !params.defers_next) ptx::allow_next_kernel();
   if (kAppends) NewToken<T>::prefetch_weights(params.args.append);
   if (threadIdx.x == 0) {
 #pragma unroll
-    for (auto& stage : storage.barriers) {
+    for (int i = 0; i < (kFolds ? kEarlyStages : kStreamingStages); ++i) {
+      auto& stage = storage.barriers[i];
       stage.full.init(kLoadingWarps * kWarpSize), stage.empty.init(kAttendingWarps * kWarpSize);
     }
   }
@@ -62,7 +64,6 @@ __global__ void __launch_bounds__(kThreads + kIsAlone * kMaxHeadDim,
   // The work is cut before the wait, and again if the kernel before has changed the lengths. A
   // block that is alone has nothing to hide that check behind, so it starts on its guess.
   bool is_guess = !kAppends;
-  constexpr bool kFolds = kIsAlone && kAppends;
   const auto was_stale = [&](const Band& band) {
     is_guess = false;
     __syncthreads();
@@ -130,8 +131,13 @@ struct Plan {
     const int most_pieces = rows * ceil_div(spans, params.least_piece);
     const int blocks = std::min(most_pieces, is_alone ? shares : rows + shares) * head_blocks;
     shape.grid = dim3(blocks, bands);
-    params.stages =
-        std::min((gpu.shared_bytes_per_block - kFixedBytes) / kStageBytes, Stages<F16>::kMost);
+    const bool is_early = is_alone && args.appends();
+    params.stages = std::min((gpu.shared_bytes_per_block - kFixedBytes) / kStageBytes,
+                             is_early ? kEarlyStages : kStreamingStages);
+    // The next product's loads slow this kernel's first steps. One whose weights fit in shared
+    // memory has time enough after those.
+    params.defers_next =
+        args.next_weight_bytes < int64_t(gpu.multiprocessors) * gpu.shared_bytes_per_block * 7 / 8;
     shape.shared_bytes = kFixedBytes + params.stages * kStageBytes;
     // Two blocks on one multiprocessor would take twice as long while another stands idle.
     if (is_alone)

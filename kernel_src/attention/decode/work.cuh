@@ -12,6 +12,9 @@ constexpr int kWarps = kAttendingWarps + kLoadingWarps, kThreads = kWarps * kWar
 constexpr int kBlockHeads = 8;                          // mma's columns, or half of its rows
 constexpr int kBandRows = kAttendingWarps * kWarpSize;  // that are cut together
 
+// Three stages keep up with memory. A block that loads before its query exists fills more.
+constexpr int kStreamingStages = 3, kEarlyStages = 6;
+
 // What one span gives one query head. L2 must fetch a sector that is written only in part, so each
 // of a row's lanes stores the softmax.
 struct alignas(kRowLanes * sizeof(Softmax)) Partial {
@@ -29,6 +32,7 @@ struct Params {
   Scale scale;
   Divisor head_blocks, blocks_per_group;
   int stages;
+  bool defers_next;      // the next kernel may start only once the queries are loaded
   int least_piece;       // spans
   float piece_per_span;  // what each span of a band adds to the length of its pieces
   int room;              // spans of a band that have a place in `partials`
@@ -168,7 +172,6 @@ template <class T>
 class Stages {
  public:
   using Stage = Tile<T, kMaxHeadDim>;
-  static constexpr int kMost = 3;
 
   struct Barriers {
     Barrier full, empty;

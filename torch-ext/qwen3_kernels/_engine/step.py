@@ -63,7 +63,8 @@ class Attention:
             *self.angles,
             *self._places,
         )
-        _attend(out, queries, *new, *cached, t.ends, t.page_table, t.query_starts, *t.reach)
+        batch = t.ends, t.page_table, t.query_starts, *t.reach
+        _attend(out, queries, *new, *cached, *batch, t.embeddings.shape[1])
         return out.flatten(1)
 
 
