@@ -17,9 +17,9 @@ QK_DEVICE void copy_async(uint32_t target, const void* source, bool exists) {
                : "memory");
 }
 
-// The same for one word.
+// The same for one word. Its neighbours are wanted soon, so L2 fetches them too.
 QK_DEVICE void copy_word_async(uint32_t target, const uint32_t* source, bool exists) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source),
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(target), "l"(source),
                "r"(exists ? 4 : 0)
                : "memory");
 }
