@@ -38,6 +38,7 @@ def plain_shapes(size: str) -> Shapes:
 
 MAIN: Shapes = {"fp16": ("plain", (5120,), 2048, torch.float16), **plain_shapes("8B")}
 OTHERS: Shapes = {k: v for size in QWEN3 if size != "8B" for k, v in plain_shapes(size).items()}
+LONG_K: Shapes = {name: OTHERS[name] for name in ("14B down", "32B o", "32B down")}
 LAYERS: Shapes = {k: v for size in QWEN3 for k, v in fused_shapes(size).items() if "lm_" not in k}
 
 
@@ -93,6 +94,7 @@ def _decode_points() -> list[Point]:
 def run() -> Iterator[Point]:
     yield from _sweep("GEMM", MAIN, DECODE + MIDDLE + LARGE)
     yield from _sweep("GEMM, other Qwen3 sizes", OTHERS, (1, 16, 64, 128, 256, 1000, 4096))
+    yield from _sweep("GEMM, long K at middling rows", LONG_K, (150, 200, 400, 800))
     yield from _sweep("GEMM, fused forms beside the product alone", LAYERS, FUSED)
     # The setting is read once, so it needs a process of its own.
     with (

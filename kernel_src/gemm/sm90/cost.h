@@ -11,36 +11,36 @@ namespace qk::sm90 {
 
 // benchmarks/tuning/fit.py writes these values. A row is one chunk of K.
 struct Costs {
-  double wgmma_column = 0.574;  // in the tensor cores
-  double idle_boost = 0.225;    // of their clock, per share of idle multiprocessors
-  double tall_read = 14.8;      // from shared memory, for one wgmma
-  double column_read = 0.186;
-  double row_write = 0.276;  // for which a copy keeps wgmma from shared memory
-  double chunk = 22.5;
-  double few_stages = 0.201;  // share of time added if no more than three fit
-  double drift = 6.77e-05;    // and for each chunk, if clusters read the same weights apart
+  double wgmma_column = 0.568;  // in the tensor cores
+  double idle_boost = 0.213;    // of their clock, per share of idle multiprocessors
+  double tall_read = 16.4;      // from shared memory, for one wgmma
+  double column_read = 0.143;
+  double row_write = 0.312;  // for which a copy keeps wgmma from shared memory
+  double chunk = 15.7;
+  double few_stages = 0.181;  // share of time added if no more than three fit
+  double drift = 8.75e-05;    // and for each chunk, if clusters read the same weights apart
 
-  double token_row = 1.35;  // to reach a block
-  double weight_row = 1.06;
-  double l2_row = 0.0212;           // to leave L2, which all blocks share
-  double multicast = 1.2;           // beside a plain copy
-  double unmerged = 0.498;          // share of the requests for tokens that L2 does not merge
-  double unmerged_tile = 0.0344;    // more of them, for each tile of tokens
-  double unmerged_weights = 0.704;  // share of those for weights, in a grid without clusters
+  double token_row = 1.5;  // to reach a block
+  double weight_row = 1.16;
+  double l2_row = 0.0198;           // to leave L2, which all blocks share
+  double multicast = 1.25;          // beside a plain copy
+  double unmerged = 0.511;          // share of the requests for tokens that L2 does not merge
+  double unmerged_tile = 0.0356;    // more of them, for each tile of tokens
+  double unmerged_weights = 0.674;  // share of those for weights, in a grid without clusters
 
-  double idle = 0.4;      // slows memory, per share of idle multiprocessors
-  double reread = 0.195;  // and if several clusters read the same weights
-  double tail = 0.0645;   // and per share of the waves that is empty
+  double idle = 0.361;    // slows memory, per share of idle multiprocessors
+  double reread = 0.217;  // and if several clusters read the same weights
+  double tail = 0.196;    // and per share of the waves that is empty
 
-  double tile = 345;    // to start and to store
-  double column = 5.9;  // more, for each of a warpgroup's columns
-  double gated_column = 17.2;
-  double fp32_column = 3.92;  // if flipped
+  double tile = 340;     // to start and to store
+  double column = 8.37;  // more, for each of a warpgroup's columns
+  double gated_column = 24.8;
+  double fp32_column = 4.36;  // if flipped
 
-  double start = 3340;
-  double cluster = 295;
-  double late_block = 722;  // if a block must wait for the kernel before to leave
-  double late_memory = 1810;
+  double start = 3570;
+  double cluster = 331;
+  double late_block = 751;  // if a block must wait for the kernel before to leave
+  double late_memory = 2110;
 
   double packed_chunk = 33.3;  // the least for its wgmmas
   double packed_fp8 = 74.4;    // to unpack 32 rows
