@@ -1,5 +1,6 @@
 """Inputs in awkward layouts, and comparisons of every element."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -84,3 +85,11 @@ def run_on_two_ranks(module, *arguments):
         timeout=600,
     )
     assert result.stdout.count("rank passed") == 2, result.stderr
+
+
+def peak_bytes(function):
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function()
+    return torch.cuda.max_memory_allocated() - before

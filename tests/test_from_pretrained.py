@@ -12,7 +12,7 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 from . import checkpoints
 from .checkpoints import edit_config, edit_tensors, words, write_checkpoints
-from .helpers import assert_same_bits
+from .helpers import assert_same_bits, peak_bytes
 from .models import DETAILED, prompts, small_moe, small_qwen3, with_lora
 from .package import qk
 from .test_patch import assert_forward_has_the_rollouts_bits, assert_near, gradients, labelled
@@ -61,6 +61,20 @@ def test_it_stays_packed_and_has_the_bits_of_its_values(device, tmp_path, format
     assert model.dtype == dtype and model.device.type == device
     assert weight_bytes(model) < 1.1 * sum(f.stat().st_size for f in packed.glob("*.safetensors"))
     assert_same_logits(model, AutoModelForCausalLM.from_pretrained(plain).to(device))
+
+
+@pytest.mark.parametrize("format", ["fp8", "awq"])
+def test_loading_and_generating_take_the_checkpoints_size(cuda, tmp_path, format):
+    """The sizes are Qwen3-0.6B's."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 151936, "head_dim": 128}
+    counts = {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
+    model = small_qwen3("cpu", torch.bfloat16, tie_word_embeddings=True, **sizes, **counts)
+    packed, _ = write_checkpoints(model, tmp_path, FORMATS[format]())
+    options = {**prompts([20], cuda), "max_new_tokens": 8}
+    peak = peak_bytes(lambda: qk.from_pretrained(packed, device_map=cuda).generate(**options))
+    size = sum(file.stat().st_size for file in packed.glob("*.safetensors"))
+    print(f"{format}: {peak / size:.2f} times the checkpoint, with the cache")
+    assert peak < 1.1 * size + (16 << 20)
 
 
 def test_fp8_is_what_transformers_unpacks(tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from . import reference
-from .helpers import HALVES, assert_same_bits
+from .helpers import HALVES, assert_same_bits, peak_bytes
 from .models import DETAILED, Recorder, prompts, small_qwen3
 from .package import qk
 
@@ -174,14 +174,6 @@ def test_wrong_seeds_and_penalties_are_refused_before_any_work(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         qk.generate(small_qwen3("cpu"), **options, **wrong, streamer=streamer)
     assert not streamer.events
-
-
-def peak_bytes(function):
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    function()
-    return torch.cuda.max_memory_allocated() - before
 
 
 def test_memory_follows_the_tokens_that_are_still_needed(cuda):
