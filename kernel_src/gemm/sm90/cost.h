@@ -42,14 +42,14 @@ struct Costs {
   double late_block = 751;  // if a block must wait for the kernel before to leave
   double late_memory = 2110;
 
-  double packed_chunk = 33.3;  // the least for its wgmmas
-  double packed_fp8 = 74.4;    // to unpack 32 rows
-  double packed_int4 = 47;
-  double packed_unhidden = 1.03;  // share of that which another warpgroup's wgmmas do not hide
-  double packed_alone = 26.8;     // more for a chunk, if no other warpgroup works meanwhile
-  double packed_baton = 39.9;     // in place of both, in a relay
-  double packed_baton_column = 1.41;
-  double packed_tile = 4840;
+  double packed_chunk = 34.1;  // the least for its wgmmas
+  double packed_fp8 = 101;     // to unpack 32 rows
+  double packed_int4 = 57.9;
+  double packed_unhidden = 0.834;  // share of that which another warpgroup's wgmmas do not hide
+  double packed_alone = 3.9;       // more for a chunk, if no other warpgroup works meanwhile
+  double packed_baton = 21.2;      // in place of both, in a relay
+  double packed_baton_column = 0.721;
+  double packed_tile = 6010;
 };
 
 // The 8-norm: limits that are close do not overlap perfectly.
