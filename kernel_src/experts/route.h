@@ -22,8 +22,8 @@ struct RouteArgs {
 // A team shares a token: a warp of the GPU, or one thread of the CPU. Each round finds the highest
 // key under the last. Keys are distinct, so the ids are too, whatever the logits hold.
 //
-// A member keeps its first few keys, and its first result, in registers. For Qwen3's sizes on a GPU
-// that is all of them.
+// A member keeps its first few keys in registers, the highest first, and its first result too. For
+// Qwen3's sizes on a GPU that is all of them.
 template <class T, class Team>
 QK_HOST_DEVICE void route_token(const RouteArgs& args, int64_t token, Team team) {
   using namespace sampling;
@@ -36,17 +36,26 @@ QK_HOST_DEVICE void route_token(const RouteArgs& args, int64_t token, Team team)
     return make_key(logit == logit ? ordinal_of(logit) : kOrdinalOfNan, e);
   };
   Key kept[kKept], last = 0, first = 0, own = 0;
-  for (int i = 0; i < kKept; ++i) {  // one that repeats changes nothing
+  for (int i = 0; i < kKept; ++i) {
     const int e = team.rank() + i * Team::kSize;
-    kept[i] = key_of(e < args.experts ? e : 0);
+    const Key key = key_of(e < args.experts ? e : 0);  // so that no branch parts the loads
+    kept[i] = e < args.experts ? key : 0;
+  }
+  for (int i = 1; i < kKept; ++i) {
+    for (int j = i; j > 0; --j) {
+      const Key high = higher(kept[j - 1], kept[j]);
+      kept[j] = high == kept[j] ? kept[j - 1] : kept[j], kept[j - 1] = high;
+    }
   }
   for (int j = 0; j < args.top_k; ++j) {
-    Key best = 0;
-    const auto consider = [&](Key key) { best = higher(best, j == 0 || key < last ? key : 0); };
-    for (const Key key : kept) consider(key);
-    for (int e = team.rank() + kKept * Team::kSize; e < args.experts; e += Team::kSize)
-      consider(key_of(e));
+    Key best = kept[0];
+    for (int e = team.rank() + kKept * Team::kSize; e < args.experts; e += Team::kSize) {
+      if (const Key key = key_of(e); j == 0 || key < last) best = higher(best, key);
+    }
     last = team.max(best);
+    if (kept[0] == last) {
+      for (int i = 0; i < kKept; ++i) kept[i] = i + 1 < kKept ? kept[i + 1] : 0;
+    }
     if (j == 0) first = last;
     if (j == team.rank()) own = last;
     if (j % Team::kSize == team.rank()) ids[j] = id_of(last);
