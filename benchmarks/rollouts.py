@@ -85,7 +85,7 @@ def _extras(size: str, model: Any, batch: int) -> Point:
         OURS: partial(call, **EXTRAS, min_new_tokens=steps, output_logprobs=True),
         "without them": call,
     }
-    times = time_whole_calls(contenders, rounds=3)
+    times = time_whole_calls(contenders, rounds=7)
     return Point("Penalties and log-probabilities", {"model": size, "batch": batch}, times)
 
 

@@ -122,7 +122,10 @@ def cases() -> Iterator[tuple[Product, int]]:
             by_kernel: dict[tuple[int, ...], list[int]] = {}
             for index, tiling in enumerate(product.tilings()):
                 if HOPPER or m > min(tiling.group_rows, 56):  # more than one tile of tokens
-                    by_kernel.setdefault(tiling[: 2 if HOPPER else 4], []).append(index)
+                    # Hopper's narrowest packed kernel has another loop for several warpgroups.
+                    uses_mma = bool(format) and tiling.width == 8 and tiling.warpgroups > 1
+                    kernel = (*tiling[: 2 if HOPPER else 4], uses_mma)
+                    by_kernel.setdefault(kernel, []).append(index)
             for kernel in sorted(by_kernel.keys() - seen):
                 # Clusters and the number of warpgroups vary from one to the next.
                 yield product, by_kernel[kernel][next(turn) * 7 % len(by_kernel[kernel])]

@@ -86,7 +86,7 @@ def experts():
     for hidden, width, dtype in [
         (256, 256, torch.bfloat16),
         (67, 21, torch.bfloat16),
-        (128, 64, torch.float16),
+        (256, 256, torch.float16),
     ]:
         plain = new(8, 2 * width, hidden, dtype=dtype), new(8, hidden, width, dtype=dtype)
         for stacks in plain, *([qk.quantize(w, f) for w in plain] for f in ("fp8", "int4")):

@@ -152,6 +152,18 @@ def test_experts_match_fp64(device, tokens, sizes, dtype, formats):
     assert_rounded(qk.experts(x, *packed, ids, weights), *expected)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_token_alone_has_its_bits_in_a_batch_of_real_sized_experts(cuda, format, dtype):
+    x, *stacks, ids, weights = block(70, 16, 8, 2048, 768, dtype, cuda)
+    packed = [qk.quantize(stack, format) for stack in stacks]
+    alone = qk.experts(x[:1], *packed, ids[:1], weights[:1])
+    exact = reference.experts(x[:1], *(p.dequantize() for p in packed), ids[:1], weights[:1])
+    assert_rounded(alone, *exact)
+    for rows in (5, 20, 70):
+        assert_same_bits(qk.experts(x[:rows], *packed, ids[:rows], weights[:rows])[:1], alone)
+
+
 def every_product(x, weight, gate_up, down, ids, shares):
     q, k, v = qk.gemm_qkv(x, weight, weight, weight)
     x = qk.gemm_add(qk.gemm_swiglu(q, weight, weight), weight, k)

@@ -27,6 +27,12 @@ struct Gpu {
   // How many clusters of each size run at once with a multiprocessor to each block.
   int resident_clusters[kMaxCluster + 1];
 
+  // Operands of up to this size are whole in a block's shared memory before its product starts.
+  int preloadable_bytes() const { return shared_bytes_per_block * 7 / 8; }
+
+  // A block that asks for this much shared memory keeps its like off its multiprocessor.
+  int unshared_bytes() const { return shared_bytes_per_block / 2 + 1; }
+
   bool runs_hopper_kernels() const {
     return kHasHopperKernels && capability == 90 && code_capability == 90;
   }

@@ -137,11 +137,10 @@ struct Plan {
     // The next product's loads slow this kernel's first steps. One whose weights fit in shared
     // memory has time enough after those.
     params.defers_next =
-        args.next_weight_bytes < int64_t(gpu.multiprocessors) * gpu.shared_bytes_per_block * 7 / 8;
+        args.next_weight_bytes < int64_t(gpu.multiprocessors) * gpu.preloadable_bytes();
     shape.shared_bytes = kFixedBytes + params.stages * kStageBytes;
     // Two blocks on one multiprocessor would take twice as long while another stands idle.
-    if (is_alone)
-      shape.shared_bytes = std::max(shape.shared_bytes, gpu.shared_bytes_per_block / 2 + 1);
+    if (is_alone) shape.shared_bytes = std::max(shape.shared_bytes, gpu.unshared_bytes());
     if (spans > params.least_piece) {
       params.room = std::min(rows * spans, 2 * rows + kSpareSpans / bands);
       partial_bytes = int64_t(bands) * params.room * args.shape.q_heads * sizeof(Partial);

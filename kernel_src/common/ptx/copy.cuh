@@ -50,13 +50,7 @@ QK_DEVICE void store_vector(uint32_t address, const uint32_t (&words)[4]) {
                : "memory");
 }
 
-// Both move one vector.
-QK_DEVICE void store_floats(uint32_t address, const float* values) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(values[0]),
-               "f"(values[1]), "f"(values[2]), "f"(values[3])
-               : "memory");
-}
-
+// One vector of them.
 QK_DEVICE void load_floats(float* values, uint32_t address) {
   asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])

@@ -19,13 +19,13 @@ class Consumer {
         runner_(warpgroup),
         warpgroup_(K::kMayRelay && plan_.has_relay ? 0 : warpgroup) {}
 
-  QK_DEVICE void run(char* shared) {
+  QK_DEVICE void run(char* shared, const Tile& first) {
     const uint32_t base = ptx::shared_address(shared), stages = base + kStagesOffset;
     Ring ring(base, plan_.stages, ptx::wgmma_operand(stages),
               plan_.stage_bytes / ptx::kOperandUnit);
     const Releaser release(base, plan_.cluster);
     Schedule<K::kGrouping> schedule(params_);
-    part_ = locate(schedule.tile());
+    part_ = locate(first);
     ptx::wait_for_cluster();
     ptx::wait_for_previous_kernel();
     for (bool more = true; more;) {

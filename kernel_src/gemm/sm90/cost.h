@@ -49,6 +49,9 @@ struct Costs {
   double packed_alone = 3.9;       // more for a chunk, if no other warpgroup works meanwhile
   double packed_baton = 21.2;      // in place of both, in a relay
   double packed_baton_column = 0.721;
+  double packed_mma = 60;  // for a chunk's mmas, in the narrowest tile
+  double packed_mma_unhidden = 0.48;
+  double packed_mma_alone = 1.4;  // a lone warpgroup counts as this many
   double packed_tile = 6010;
 };
 
@@ -112,6 +115,10 @@ class CostModel {
     const bool is_half = plan_.has_relay && !args_.gated && plan_.group_rows <= kWgmmaRows / 2;
     const double rows = (is_half ? 1 : 2) *
                         (plan_.weight_bits == Fp8::kBits ? costs_.packed_fp8 : costs_.packed_int4);
+    if (!plan_.has_relay && plan_.width == kNarrowest) {
+      const double own = rows * costs_.packed_mma_unhidden + costs_.packed_mma;
+      return own * std::max<double>(plan_.warpgroups, costs_.packed_mma_alone);
+    }
     const double own = std::max(costs_.packed_chunk, arithmetic() / plan_.warpgroups);
     const double waits = plan_.has_relay
                              ? costs_.packed_baton + costs_.packed_baton_column * plan_.width

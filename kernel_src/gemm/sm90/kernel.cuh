@@ -26,10 +26,12 @@ __global__ void __launch_bounds__(K::kMostThreads, 1) gemm(const __grid_constant
   if (warp < kWarpgroupWarps && ptx::elect_one()) set_up<K>(params, base, warp);
   // In a cluster, each warp waits only when it needs the barriers.
   plan.cluster > 1 ? ptx::announce_to_cluster() : __syncthreads();
-  if (const Schedule<K::kGrouping> schedule(params); schedule.is_grouped()) {
+  const Schedule<K::kGrouping> schedule(params);
+  if (schedule.is_grouped()) {
     if (!plan.loads_weights_early) ptx::wait_for_previous_kernel();
     if (!schedule.has_tile()) return ptx::wait_for_cluster(), ptx::wait_for_previous_kernel();
   }
+  const Tile first = schedule.tile();  // for all warps, so that its instructions are fetched once
   const int producer = warp - (K::kMayRelay ? plan.consumers() : plan.warpgroups) * kWarpgroupWarps;
   if (K::normalizes(params) && (producer < 0 || producer >= K::kProducers)) {
     normalize<typename K::T>(params, shared, producer < 0 ? warp : warp - K::kProducers);
@@ -37,16 +39,16 @@ __global__ void __launch_bounds__(K::kMostThreads, 1) gemm(const __grid_constant
   }
   if (producer < 0) {
     if constexpr (K::kMovesRegisters) ptx::take_registers<kConsumerRegisters>();
-    Consumer<K>(params, warp / kWarpgroupWarps).run(shared);
+    Consumer<K>(params, warp / kWarpgroupWarps).run(shared, first);
   } else {
     if constexpr (K::kMovesRegisters) ptx::give_up_registers<kProducerRegisters>();
     if (producer == 0) {
-      produce<K, true>(params, base);
+      produce<K, true>(params, base, first);
     } else if (producer == 1) {
-      if (!K::normalizes(params)) return produce<K, false>(params, base);
-      if (ptx::elect_one()) Pacer::wait_for_previous_kernel(base);
+      if (!K::normalizes(params)) return produce<K, false>(params, base, first);
+      if (ptx::elect_one()) wait_and_tell_pacer(base);
     } else if constexpr (K::kPacked) {
-      producer == 2 ? produce_words<K>(params, base) : ptx::wait_for_cluster();
+      producer == 2 ? produce_words<K>(params, base, first) : ptx::wait_for_cluster();
     }
   }
 }

@@ -1,7 +1,7 @@
 // A tile's chain of wgmmas over packed weights, by one warpgroup or by a relay of them.
 #pragma once
 
-#include "gemm/sm90/packed_rows.cuh"
+#include "gemm/sm90/packed_warp.cuh"
 
 namespace qk::sm90 {
 
@@ -105,7 +105,6 @@ class PackedChain {
   }
 
  private:
-  static constexpr int kRoundChunks = kPackedRound / kChunk;
   static constexpr int kStageChunks = PackedStage(K::kWidth, K::Format::kBits).chunks;
   static constexpr int kBatonStep = kWarpgroupSize * sizeof(float);
 
@@ -118,7 +117,11 @@ class PackedChain {
   static QK_DEVICE void hand_on(Sums& sums, uint32_t baton) {
     ptx::pin(sums);
 #pragma unroll
-    for (int i = 0; i < K::kWidth / 2; i += 4) ptx::store_floats(baton + i * kBatonStep, sums + i);
+    for (int i = 0; i < K::kWidth / 2; i += 4) {
+      ptx::store_vector(baton + i * kBatonStep,
+                        {__float_as_uint(sums[i]), __float_as_uint(sums[i + 1]),
+                         __float_as_uint(sums[i + 2]), __float_as_uint(sums[i + 3])});
+    }
   }
 
   static QK_DEVICE void take_over(Sums& sums, uint32_t baton) {
@@ -170,7 +173,12 @@ QK_DEVICE bool multiply_packed(const Params& params, uint32_t base, Ring& ring,
                        .run_in_relay(sums, warpgroup, turns, baton);
     }
   }
-  PackedChain<K, 2>(params, base, ring, release, warpgroup).run(sums, meanwhile);
+  if constexpr (K::kWidth == kNarrowest) {
+    meanwhile();
+    PackedWarp<K>(params, base, warpgroup).run(sums, ring, release);
+  } else {
+    PackedChain<K, 2>(params, base, ring, release, warpgroup).run(sums, meanwhile);
+  }
   return true;
 }
 

@@ -1,4 +1,4 @@
-// A warp's rows of packed weights, on their way from a stage to wgmma's tall operand.
+// A warp's rows of packed weights, on their way from a stage to the tall operand of mma or wgmma.
 //
 // A thread's two rows are 32 apart, not 8, so that all four warps share the work of a thin tile.
 // When gated, they are a row of the gate and the same row of the up projection.
@@ -10,17 +10,23 @@
 namespace qk::sm90 {
 
 constexpr int kPackedRowsApart = kWgmmaRows / 2;
+constexpr int kRoundChunks = kPackedRound / kChunk,
+              kBlockChunks = (1 << kPackedBlockShift) / kChunk;
 
 using ChunkOperands = uint32_t[kChunkSteps][4];
 
-// With one half, the second rows are never stored. `chunk` is a constant, counted within a round.
+// Stages are named as wgmma's operands are, which leaves out these bits of an address.
+QK_DEVICE uint32_t stage_origin(uint32_t base) {
+  return base - ptx::wgmma_operand(base) * ptx::kOperandUnit;
+}
+
+// With one half, the second rows are never stored. `chunk` is counted within a round.
 template <class K, int kHalves>
 class PackedRows {
  public:
-  // Stages are named as wgmma's operands are, which leaves out some bits of `base`.
   QK_DEVICE PackedRows(const Plan& plan, int warpgroup, uint32_t base)
       : lines_apart_(plan.weights.rows * kLineBytes) {
-    const uint32_t origin = base - ptx::wgmma_operand(base) * ptx::kOperandUnit;
+    const uint32_t origin = stage_origin(base);
     const int lane = lane_index();
     // Warps past the tile's last rows repeat those.
     const auto row_of = [&](int half, int in_octet) {
@@ -42,9 +48,9 @@ class PackedRows {
     }
   }
 
-  QK_DEVICE void load(uint32_t stage_operand, int chunk) {
+  QK_DEVICE void load(uint32_t stage_operand, unsigned chunk) {
     const uint32_t stage = stage_operand * ptx::kOperandUnit;
-    const int byte = chunk % kChunks * kChunk * Format::kBits / 8;
+    const unsigned byte = chunk % kChunks * kChunk * Format::kBits / 8;
     const uint32_t line = stage + byte / kLineBytes * lines_apart_;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
@@ -54,7 +60,7 @@ class PackedRows {
       if constexpr (kIsFp8) {
 #pragma unroll
         for (int i = 0; i < 2 * kChunkSteps; ++i) {
-          const int vector = byte % kLineBytes + i / 2 * kVectorBytes;
+          const unsigned vector = byte % kLineBytes + i / 2 * kVectorBytes;
           codes_[half * 2 * kChunkSteps + i] =
               ptx::load_halfword(line + (codes_at_[half] ^ vector) + i % 2 * 8);
         }
@@ -63,7 +69,7 @@ class PackedRows {
     if constexpr (!kIsFp8) ptx::load_blocks(codes_, line + (codes_at_[0] ^ byte));
   }
 
-  QK_DEVICE void unpack(ChunkOperands& operands, int chunk) {
+  QK_DEVICE void unpack(ChunkOperands& operands, unsigned chunk) {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       if (starts_block(chunk)) unpackers_[half] = Unpacker<T, Format>{words_[half]};
@@ -84,10 +90,9 @@ class PackedRows {
   static constexpr PackedStage kStage{K::kWidth, Format::kBits};
   static constexpr int kChunks = kStage.chunks, kLineBytes = kStage.line_bytes,
                        kWords = kStage.words;
-  static constexpr int kBlockChunks = (1 << kPackedBlockShift) / kChunk;
   static constexpr bool kIsFp8 = std::is_same_v<Format, Fp8>;
 
-  static QK_DEVICE bool starts_block(int chunk) { return chunk % kBlockChunks == 0; }
+  static QK_DEVICE bool starts_block(unsigned chunk) { return chunk % kBlockChunks == 0; }
 
   const int lines_apart_;
   uint32_t codes_at_[kHalves], words_at_[kHalves];

@@ -44,7 +44,8 @@ struct Kind {
   static constexpr Grouping kGrouping = grouping;
   static constexpr bool kGated = is_gated(form), kFlipped = is_flipped(form);
   static constexpr bool kPacked = Format::kBits < Plain::kBits;
-  static constexpr bool kMayRelay = kPacked && width <= kWidestRelay;
+  static constexpr bool kMayRelay =
+      kPacked && width <= kWidestRelay && grouping != Grouping::kAlways;
   static constexpr bool kMayNormalize = width == kNarrowest;
   // A warp each for the weights, the tokens and any words. Wide tiles of packed weights need the
   // registers of these, which only a whole warpgroup can give up.

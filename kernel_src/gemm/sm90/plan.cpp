@@ -20,6 +20,11 @@ bool can_stage(const Plan& plan, const GemmArgs& args) {
          has_aligned_rows(args.out, args.n);
 }
 
+// Whether the tokens are so few that memory and unpacking are close in setting the pace.
+bool unpacks_for_few(const Plan& plan, const GemmArgs& args) {
+  return plan.is_packed() && plan.width <= kWidestRelay && (args.groups || args.m <= plan.width);
+}
+
 int choose_chunks_per_stage(const Plan& plan, const GemmArgs& args, int chunk_bytes) {
   if (plan.is_packed()) return PackedStage(plan.width, plan.weight_bits).chunks;
   if (args.k % kChunk != 0 || plan.form == Form::kGatedFlipped) return 1;
@@ -62,12 +67,19 @@ void lay_out_shared_memory(Plan& plan, const GemmArgs& args, const Gpu& gpu) {
   const int room = gpu.shared_bytes_per_block - kSwizzleAlignment;
   const int useful = int(std::clamp<int64_t>(plan.waves() * plan.steps, 2, kMaxStages));
   plan.stages = std::min(useful, (room - kept) / plan.stage_bytes);
+  if (unpacks_for_few(plan, args) && !plan.has_relay) {
+    // More bytes under way would only make the block wait longer for its instructions.
+    constexpr int kLeastStages = 4, kEnoughBytes = 100 << 10;
+    plan.stages = std::min(plan.stages, std::max(kLeastStages, kEnoughBytes / plan.stage_bytes));
+  }
   const int ring = plan.normalized_offset = plan.stages * plan.stage_bytes;
   plan.baton_offset = ring + normalized;
   plan.slots_offset = has_own_slots ? ring : 0;
   plan.slots = std::min(pieces, (room - plan.slots_offset) / slot_bytes);
   plan.shared_bytes =
       kSwizzleAlignment + std::max(ring + after_ring, plan.slots_offset + plan.slots * slot_bytes);
+  // Two blocks that unpack on one multiprocessor would take twice as long while another is idle.
+  if (plan.is_packed()) plan.shared_bytes = std::max(plan.shared_bytes, gpu.unshared_bytes());
 }
 
 }  // namespace
@@ -85,13 +97,19 @@ Plan make_plan(const GemmArgs& args, const Gpu& gpu) {
   plan.last_band = Divisor((plan.tokens.count - 1) % band + 1);
   plan.band_tiles = Divisor(band * plan.weights.count);
   plan.weight_rows = Divisor(plan.weights.rows);
-  plan.weights_read_once = plan.tokens.count == band;
+  plan.weights_read_once =
+      args.groups ? args.groups.most_tokens < kLargestGroups : plan.tokens.count == band;
   plan.loads_weights_early = args.has_settled_weights;
   const int step_bytes = plan.chunks_per_stage * plan.weight_chunk_bytes();
-  if (plan.loads_weights_early) {
-    plan.early_cycles = int(double(step_bytes) * plan.blocks() / gpu.memory_bytes_per_cycle);
-  } else if (!args.groups) {
-    plan.prefetch_steps = std::clamp(kPrefetchBytes / step_bytes, 1, plan.steps);
+  const double step_cycles = double(step_bytes) * plan.blocks() / gpu.memory_bytes_per_cycle;
+  if (unpacks_for_few(plan, args)) {
+    plan.pace_cycles = int(step_cycles * 0.9);  // to make up for the start
+  } else if (plan.loads_weights_early) {
+    plan.pace_cycles = int(step_cycles);
+  }
+  if (!plan.loads_weights_early && !args.groups) {
+    const int bytes = kPrefetchBytes / (unpacks_for_few(plan, args) ? 2 : 1);
+    plan.prefetch_steps = std::clamp(bytes / step_bytes, 1, plan.steps);
   }
   // If the next kernel starts too soon, its blocks crowd onto the few idle multiprocessors. In a
   // step, where blocks fill theirs, it pays to prepare that launch a ring of stages ahead.

@@ -48,7 +48,7 @@ constexpr auto widths() {
   } else if constexpr (kForm == Form::kGated) {
     return std::integer_sequence<int, 8, 16, 32, 64, 80, 112>{};
   } else {
-    return std::integer_sequence<int, 24, 48, 64, 72, 80, 96, 112>{};
+    return std::integer_sequence<int, 24, 48, 64, 72, 80, 88, 96, 112>{};
   }
 }
 
@@ -133,7 +133,7 @@ struct Plan {
   int shared_bytes;
 
   bool loads_weights_early;  // into the stages, before the wait
-  int early_cycles;          // from one such stage to the next
+  int pace_cycles;           // from one stage's load to the next
   int prefetch_steps;        // brought to L2 instead, while the kernel before still runs
   int last_steps;            // from these on, the next kernel may start
   bool weights_read_once;

@@ -5,39 +5,43 @@
 
 namespace qk::sm90 {
 
-// Early loads that left together would queue for microseconds, and so would each access of the
-// kernel that still runs. Until that one ends, they leave no faster than memory delivers them.
+// For one thread of the block.
+QK_DEVICE void wait_and_tell_pacer(uint32_t base) {
+  ptx::wait_for_previous_kernel();
+  ptx::barrier_arrive(base + kStartOffset);
+}
+
+// Loads that left together would queue for microseconds, and so would each access of the kernel
+// that still runs. Until that one ends, they leave no faster than memory delivers them. Packed
+// weights go on so, because unpacking cannot make up for a first stage that came late.
+template <class K>
 class Pacer {
  public:
   QK_DEVICE Pacer(const Plan& plan, uint32_t base)
-      : start_(base + kStartOffset), cycles_(plan.early_cycles) {}
-
-  // For one thread of the block.
-  static QK_DEVICE void wait_for_previous_kernel(uint32_t base) {
-    ptx::wait_for_previous_kernel();
-    ptx::barrier_arrive(base + kStartOffset);
-  }
+      : start_(base + kStartOffset), cycles_(plan.pace_cycles) {}
 
   QK_DEVICE void wait_for_next_stage() {
     if (cycles_ == 0) return;
-    while (int(uint32_t(clock()) - due_) < 0 && !ptx::barrier_is_open(start_, 0)) __nanosleep(20);
+    // It is never due more than `cycles_` ahead, whatever the clock does when a block is suspended.
+    while (due_ - uint32_t(clock()) <= cycles_ && !is_over()) __nanosleep(20);
     due_ += cycles_;
-    if (ptx::barrier_is_open(start_, 0)) cycles_ = 0;
+    if (is_over()) cycles_ = 0;
   }
 
  private:
+  QK_DEVICE bool is_over() const { return !K::kPacked && ptx::barrier_is_open(start_, 0); }
+
   const uint32_t start_;
   uint32_t cycles_, due_ = clock();
 };
 
 // With kShared, other blocks of the cluster need the same rows, and all take turns to load a stage.
 template <class K, bool kWeights, bool kShared>
-QK_DEVICE void produce(const Params& params, uint32_t base) {
+QK_DEVICE void produce(const Params& params, uint32_t base, Tile tile) {
   constexpr bool kTall = kWeights != K::kFlipped;
   constexpr int kMatrices = kWeights && K::kGated ? 2 : 1;
   const Plan& plan = params.plan;
   Schedule<K::kGrouping> schedule(params);
-  Tile tile = schedule.tile();
   const auto map = [&](int matrix) -> const CUtensorMap& {
     return kWeights ? params.operands[1 + (K::kGated ? matrix : tile.weights.projection)]
                     : params.operands[0];
@@ -68,9 +72,9 @@ QK_DEVICE void produce(const Params& params, uint32_t base) {
   const uint64_t policy = ptx::l2_policy(kWeights && plan.weights_read_once);
   ptx::wait_for_cluster();
   if (!ptx::elect_one()) return;
-  if (!kWeights) Pacer::wait_for_previous_kernel(base);
+  if (!kWeights) wait_and_tell_pacer(base);
   if (kWeights && !plan.loads_weights_early) ptx::wait_for_previous_kernel();
-  Pacer pacer(plan, base);
+  Pacer<K> pacer(plan, base);
 
   while (true) {
     const bool more = schedule.advance();
@@ -118,15 +122,15 @@ QK_DEVICE void produce(const Params& params, uint32_t base) {
 }
 
 template <class K, bool kWeights>
-QK_DEVICE void produce(const Params& params, uint32_t base) {
+QK_DEVICE void produce(const Params& params, uint32_t base, const Tile& first) {
   const int sharers = kWeights ? params.plan.tokens.cluster : params.plan.weights.cluster;
-  sharers > 1 ? produce<K, kWeights, true>(params, base)
-              : produce<K, kWeights, false>(params, base);
+  sharers > 1 ? produce<K, kWeights, true>(params, base, first)
+              : produce<K, kWeights, false>(params, base, first);
 }
 
 // The words of packed weights, a lane to a row. Their rows are too short for the copy engine.
 template <class K>
-QK_DEVICE void produce_words(const Params& params, uint32_t base) {
+QK_DEVICE void produce_words(const Params& params, uint32_t base, Tile tile) {
   constexpr PackedStage kStage(K::kWidth, K::Format::kBits);
   constexpr int kTurns = K::kMostWarpgroups * kWgmmaRows / kWarpSize, kRowBytes = kStage.words * 4;
   const Plan& plan = params.plan;
@@ -136,19 +140,21 @@ QK_DEVICE void produce_words(const Params& params, uint32_t base) {
   const int turns = warp_uniform(ceil_div((1 + K::kGated) * plan.weights.rows, kWarpSize));
   const int block_shift = warp_uniform(args.block_shift);
   ptx::wait_for_cluster();
-  do {
+  while (true) {
     // These instructions delay a warp that multiplies, so the rows are found once for a tile.
-    const auto [weights, group] = schedule.tile();
-    const uint32_t* rows[kTurns] = {};
+    const auto [weights, group] = tile;
+    const Scales first = args.scales_of(group.expert, K::kGated ? 0 : weights.projection);
+    const Scales up = args.scales_of(group.expert, 1);
+    const uint32_t* rows[kTurns];
 #pragma unroll
     for (int turn = 0; turn < kTurns && turn < turns; ++turn) {
       const int index = turn * kWarpSize + lane_index();
-      const int matrix = K::kGated && index >= plan.weights.rows;
-      const int row = index - matrix * plan.weights.rows;
-      if (row >= min(plan.weights.rows, weights.rows)) continue;
-      const Scales scales = args.scales_of(group.expert, K::kGated ? matrix : weights.projection);
-      rows[turn] = scales.of_row<typename K::Format>(weights.first_row + row);
-      ptx::prefetch_to_l2(rows[turn]);
+      const bool is_up = K::kGated && index >= plan.weights.rows;
+      const int row = index - is_up * plan.weights.rows;
+      const uint32_t* words =
+          (is_up ? up : first).of_row<typename K::Format>(weights.first_row + row);
+      rows[turn] = row < min(plan.weights.rows, weights.rows) ? words : nullptr;
+      if (rows[turn] && plan.prefetch_steps > 0) ptx::prefetch_to_l2(words);
     }
     if (!plan.loads_weights_early) ptx::wait_for_previous_kernel();
 #pragma unroll 1
@@ -166,7 +172,9 @@ QK_DEVICE void produce_words(const Params& params, uint32_t base) {
       }
       ptx::barrier_arrive_after_copies(ring.full);
     }
-  } while (schedule.advance());
+    if (!schedule.advance()) break;
+    tile = schedule.tile();
+  }
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
 }

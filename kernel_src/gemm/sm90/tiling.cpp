@@ -142,12 +142,15 @@ Tiling forced_tiling(const GemmArgs& args, const Gpu& gpu) {
 // tiles take no longer, and they leave multiprocessors to the kernels that follow.
 Tiling thickened(const Tiling& tiling, const GemmArgs& args, const Gpu& gpu) {
   constexpr int kLeastRows = 32;
-  if (args.format != WeightFormat::kPlain || tiling.warpgroups > 1) return tiling;
+  if (tiling.warpgroups > 1) return tiling;
+  if (args.format != WeightFormat::kPlain) {  // a warp takes as long over no rows as over eight
+    return {false, tiling.width, 1, round_up(tiling.group_rows, kLeastRows), 1, 1};
+  }
   int rows = std::max(kLeastRows, tiling.group_rows);
   while (rows < kWgmmaRows && count_weight_tiles(args, rows) > gpu.multiprocessors * 4 / 5)
     rows += 8;
   const int64_t bytes = (int64_t(rows) * (1 + args.gated) + args.m) * args.k * 2;
-  if (bytes > gpu.shared_bytes_per_block * 7 / 8) return tiling;
+  if (bytes > gpu.preloadable_bytes()) return tiling;
   return {false, round_up(args.m, kNarrowest), 1, rows, 1, 1};
 }
 
@@ -165,7 +168,8 @@ Tiling grouped_tiling(const GemmArgs& args, const Gpu& gpu) {
   }
   constexpr int kTileCost = 16;  // in rows
   const Form form = args.gated ? Form::kGated : Form::kUsual;
-  const int width = args.groups.most_tokens, most_rows = max_group_rows(form, packed);
+  const int width = packed && !args.groups.list ? kNarrowest : args.groups.most_tokens;
+  const int most_rows = max_group_rows(form, packed);
   Tiling best{};
   best.cycles = INFINITY;
   for (int warpgroups = 1; warpgroups <= max_warpgroups(width, form, packed); ++warpgroups) {
