@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from .helpers import HALVES, assert_same_bits, randn
 from .launches import HOPPER, kernels_run
@@ -129,3 +130,20 @@ def test_what_is_kept_holds_no_weights_and_goes_with_the_model(cuda):
     del model
     gc.collect()
     assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("mode", ["real", "fake"])
+def test_a_model_that_is_freed_during_a_trace_stays_out_of_it(cuda, mode):
+    models = [small_qwen3(cuda, torch.bfloat16)]
+    qk.generate(models[0], **prompts([30], cuda), max_new_tokens=4)
+
+    def double(x):
+        models.clear()
+        gc.collect()
+        return x * 2
+
+    graph = make_fx(double, tracing_mode=mode)(torch.ones(1)).graph
+    assert [node.target for node in graph.nodes if node.op == "call_function"] == [
+        torch.ops.aten.mul.Tensor
+    ]

@@ -228,7 +228,9 @@ def test_wrong_arguments_are_named(device):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("m", "n"), [(1, 4096), (1, 12000), (16, 24000), (60, 6000), (300, 9000)])
+@pytest.mark.parametrize(
+    ("m", "n"), [(1, 4096), (1, 12000), (7, 40000), (16, 24000), (60, 6000), (300, 9000)]
+)
 def test_many_calls_beside_other_work_agree(cuda, format, m, n):
     """A stage that is freed too early shows only now and then."""
     a, weight = randn(m, 6144, device=cuda), qk.quantize(varied(n, 6144, device=cuda), format)

@@ -101,7 +101,7 @@ QK_DEVICE void tma_multicast(uint32_t target, const CUtensorMap& map, Corner at,
       : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine and to wgmma.
+// Puts this thread's accesses to shared memory before later ones by the copy engine and by wgmma.
 QK_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 QK_DEVICE void tma_store(const CUtensorMap& map, Corner at, uint32_t source) {

@@ -42,17 +42,16 @@ struct Costs {
   double late_block = 751;  // if a block must wait for the kernel before to leave
   double late_memory = 2110;
 
-  double packed_chunk = 34.1;  // the least for its wgmmas
-  double packed_fp8 = 101;     // to unpack 32 rows
-  double packed_int4 = 57.9;
-  double packed_unhidden = 0.834;  // share of that which another warpgroup's wgmmas do not hide
-  double packed_alone = 3.9;       // more for a chunk, if no other warpgroup works meanwhile
-  double packed_baton = 21.2;      // in place of both, in a relay
-  double packed_baton_column = 0.721;
-  double packed_mma = 60;  // for a chunk's mmas, in the narrowest tile
-  double packed_mma_unhidden = 0.48;
-  double packed_mma_alone = 1.4;  // a lone warpgroup counts as this many
-  double packed_tile = 6010;
+  double packed_chunk = 11.8;  // the least for its wgmmas
+  double packed_fp8 = 98.6;    // to unpack 32 rows
+  double packed_int4 = 53.7;
+  double packed_unhidden = 0.822;  // share of that which another warpgroup's wgmmas do not hide
+  double packed_alone = 1.13;      // more for a chunk, if no other warpgroup works meanwhile
+  double packed_baton = 18.7;      // in place of both, in a relay
+  double packed_baton_column = 0.633;
+  double packed_mma = 75.2;  // for a chunk's mmas, in the narrowest tile
+  double packed_mma_unhidden = 0.567;
+  double packed_tile = 6180;
 };
 
 // The 8-norm: limits that are close do not overlap perfectly.
@@ -116,8 +115,7 @@ class CostModel {
     const double rows = (is_half ? 1 : 2) *
                         (plan_.weight_bits == Fp8::kBits ? costs_.packed_fp8 : costs_.packed_int4);
     if (!plan_.has_relay && plan_.width == kNarrowest) {
-      const double own = rows * costs_.packed_mma_unhidden + costs_.packed_mma;
-      return own * std::max<double>(plan_.warpgroups, costs_.packed_mma_alone);
+      return plan_.warpgroups * (rows * costs_.packed_mma_unhidden + costs_.packed_mma);
     }
     const double own = std::max(costs_.packed_chunk, arithmetic() / plan_.warpgroups);
     const double waits = plan_.has_relay

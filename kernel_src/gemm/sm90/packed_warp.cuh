@@ -27,9 +27,13 @@ class PackedWarp {
   }
 
   // A chunk is multiplied while the next is unpacked, so the chain runs on between two stages.
+  //
+  // An arrival can overtake this warp's loads, and the copy engine would then overwrite what they
+  // are to read. So a stage is freed only once mmas have used all of it.
   QK_DEVICE void run(Sums& sums, Ring& ring, const Releaser& release) {
     static_assert(PackedStage(K::kWidth, K::Format::kBits).chunks == kRoundChunks);
-    Operands last = {};  // so the very first turn adds zeros
+    Operands last = {};      // so the very first turn adds zeros
+    uint32_t finishing = 0;  // a stage whose last chunk is still to be multiplied
     int round = 0;
 #pragma unroll 1
     do {
@@ -39,6 +43,7 @@ class PackedWarp {
       // The first pass through a loop waits for its instructions, behind the loads of the weights.
 #pragma unroll 1
       for (unsigned block = 0; block < kRoundChunks / kBlockChunks; ++block) {
+        release(block == 1 ? finishing : 0);
         rows_.load(ring.data, block * kBlockChunks);
 #pragma unroll
         for (unsigned i = 0; i < kBlockChunks; ++i) {
@@ -52,10 +57,12 @@ class PackedWarp {
         }
       }
       ptx::barrier_arrive(ring.full + kWordsReadOffset);
-      release(ring.full);
+      finishing = ring.full;
       ring.advance();
     } while (++round < rounds_);
     multiply(sums, last);
+    ptx::publish_to_tma();  // since nothing else keeps the arrival after those mmas
+    release(finishing);
   }
 
  private:

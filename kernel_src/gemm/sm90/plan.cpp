@@ -102,13 +102,14 @@ Plan make_plan(const GemmArgs& args, const Gpu& gpu) {
   plan.loads_weights_early = args.has_settled_weights;
   const int step_bytes = plan.chunks_per_stage * plan.weight_chunk_bytes();
   const double step_cycles = double(step_bytes) * plan.blocks() / gpu.memory_bytes_per_cycle;
-  if (unpacks_for_few(plan, args)) {
+  plan.keeps_pace = unpacks_for_few(plan, args);
+  if (plan.keeps_pace) {
     plan.pace_cycles = int(step_cycles * 0.9);  // to make up for the start
   } else if (plan.loads_weights_early) {
     plan.pace_cycles = int(step_cycles);
   }
   if (!plan.loads_weights_early && !args.groups) {
-    const int bytes = kPrefetchBytes / (unpacks_for_few(plan, args) ? 2 : 1);
+    const int bytes = kPrefetchBytes / (plan.keeps_pace ? 2 : 1);
     plan.prefetch_steps = std::clamp(bytes / step_bytes, 1, plan.steps);
   }
   // If the next kernel starts too soon, its blocks crowd onto the few idle multiprocessors. In a

@@ -134,6 +134,7 @@ struct Plan {
 
   bool loads_weights_early;  // into the stages, before the wait
   int pace_cycles;           // from one stage's load to the next
+  bool keeps_pace;           // after the kernel before has ended
   int prefetch_steps;        // brought to L2 instead, while the kernel before still runs
   int last_steps;            // from these on, the next kernel may start
   bool weights_read_once;

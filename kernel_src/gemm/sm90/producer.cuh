@@ -13,12 +13,15 @@ QK_DEVICE void wait_and_tell_pacer(uint32_t base) {
 
 // Loads that left together would queue for microseconds, and so would each access of the kernel
 // that still runs. Until that one ends, they leave no faster than memory delivers them. Packed
-// weights go on so, because unpacking cannot make up for a first stage that came late.
+// weights for few tokens go on so, because unpacking cannot make up for a first stage that came
+// late.
 template <class K>
 class Pacer {
  public:
   QK_DEVICE Pacer(const Plan& plan, uint32_t base)
-      : start_(base + kStartOffset), cycles_(plan.pace_cycles) {}
+      : start_(base + kStartOffset),
+        keeps_pace_(K::kPacked && plan.keeps_pace),
+        cycles_(plan.pace_cycles) {}
 
   QK_DEVICE void wait_for_next_stage() {
     if (cycles_ == 0) return;
@@ -29,9 +32,10 @@ class Pacer {
   }
 
  private:
-  QK_DEVICE bool is_over() const { return !K::kPacked && ptx::barrier_is_open(start_, 0); }
+  QK_DEVICE bool is_over() const { return !keeps_pace_ && ptx::barrier_is_open(start_, 0); }
 
   const uint32_t start_;
+  const bool keeps_pace_;
   uint32_t cycles_, due_ = clock();
 };
 

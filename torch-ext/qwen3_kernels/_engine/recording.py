@@ -11,6 +11,12 @@ from .._functional.library import ops
 _replay = ops.replay_recording.default
 
 
+def _forget(device: Tensor, name: int) -> None:
+    """The garbage collector may call this in the middle of a trace, which must not see it."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        ops.forget_recording(device, name)
+
+
 class Recording:
     """Of the launches of `work`, which do not run until it is replayed. `work` may use only this
     package's kernels, on tensors that it returns, that `buffers` holds, or that are alive at each
@@ -20,7 +26,7 @@ class Recording:
         self, device: torch.device, work: Callable[[], tuple[Tensor, ...]], buffers: object
     ) -> None:
         self._device, self._buffers = torch.empty(0, device=device), buffers
-        weakref.finalize(self, ops.forget_recording, self._device, id(self)).atexit = False
+        weakref.finalize(self, _forget, self._device, id(self)).atexit = False
         try:
             ops.start_recording(self._device, id(self))
             self._results = work()
