@@ -102,6 +102,8 @@ _LARGER = [
     Product("add", 1100, (4104,), 64),
     Product("swiglu", 600, (4104, 4104), 72),
     Product("qkv", 40, (6000, 1000, 8), 64),
+    Product("plain", 40000, (24,), 64),  # a band is as long as a wave, and another follows
+    Product("add", 500, (1000,), 192),  # one wave, whose clusters read the same weights
     Product("plain", 13, (72,), 6152),
     Product("add", 130, (136,), 2048),
     Product("add", 1100, (4104,), 256, format="fp8"),

@@ -100,7 +100,7 @@ def test_the_fitter_finds_a_cost_that_the_model_had_wrong():
         """On a made-up card, where a pair of blocks takes 0.8 of the time of two alone."""
         tilings = [[0, 64, 1, 64, 1, 1, 10.0], [0, 64, 1, 64, 1, 2, 8.0]]
         return {
-            "facts": [132, 66, 32, 2000],
+            "facts": [132, 66, 39, 32, 2000],
             "product": ["plain", m, [n], k, 16],
             "tilings": tilings,
         }

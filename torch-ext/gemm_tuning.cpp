@@ -35,8 +35,8 @@ std::vector<int64_t> gemm_gpu_facts(const Tensor& on) {
   if (!on.is_cuda()) return facts;
   on_gpu(on, [&](const Stream& stream) {
     const Gpu& gpu = stream.gpu;
-    facts = {gpu.multiprocessors, gpu.resident_clusters[2], gpu.resident_clusters[4],
-             int64_t(gpu.memory_bytes_per_cycle)};
+    facts = {gpu.multiprocessors, gpu.resident_clusters[2], gpu.resident_clusters[3],
+             gpu.resident_clusters[4], int64_t(gpu.memory_bytes_per_cycle)};
   });
   return facts;
 }

@@ -5,7 +5,7 @@ namespace {
 
 // As fit.py lays them out.
 struct Sample {
-  int multiprocessors, clusters_of_two, clusters_of_four, memory_bytes_per_cycle;
+  int resident_clusters[4], memory_bytes_per_cycle;
   int gated, fp32_out, weight_bits, m, k, weight_rows[qk::kMaxWeights];
   int flipped, width, warpgroups, group_rows, weight_cluster, token_cluster;
 };
@@ -20,8 +20,9 @@ extern "C" void predict(const Sample* samples, int count, const qk::sm90::Costs*
   Gpu gpu{};
   GemmArgs args{};
   for (const Sample* s = samples; s < samples + count; ++s) {
-    gpu.multiprocessors = gpu.resident_clusters[1] = s->multiprocessors;
-    gpu.resident_clusters[2] = s->clusters_of_two, gpu.resident_clusters[4] = s->clusters_of_four;
+    std::copy(std::begin(s->resident_clusters), std::end(s->resident_clusters),
+              gpu.resident_clusters + 1);
+    gpu.multiprocessors = gpu.resident_clusters[1];
     gpu.memory_bytes_per_cycle = s->memory_bytes_per_cycle;
     gpu.shared_bytes_per_block = kHopperSharedBytes;
     args.gated = s->gated, args.fp32_out = s->fp32_out, args.m = s->m, args.k = s->k, args.n = 0;

@@ -19,7 +19,9 @@ from ..models import QWEN3, projections
 
 # Rough rates, which only share out the time.
 FLOPS, BYTES_PER_SECOND, LAUNCH_SECONDS, CAPTURE_SECONDS = 650e12, 3e12, 2e-6, 6e-4
-GRAPH_SECONDS, LONGEST_SECONDS = 150e-6, 2.6e-3
+GRAPH_SECONDS, LONGEST_SECONDS = 600e-6, 2e-3
+# Only a graph's first call finds the GPU empty, and has its blocks dealt out in order.
+LEAST_CALLS, MOST_CALLS = 3, 24
 LEAST_TILINGS = 16
 ROUNDS = 3  # the first only warms up
 POOL_ELEMENTS = 1 << 31
@@ -95,7 +97,7 @@ class Bench:
             whole = torch.cat([weight.codes for weight in packed]).repeat(sets, 1, 1)
             self.scales = [weight.scales for weight in packed]
         self.weights = itertools.cycle([w.split(rows) for w in whole])
-        self.calls = max(1, min(16, round(GRAPH_SECONDS / seconds(product))))
+        self.calls = max(LEAST_CALLS, min(MOST_CALLS, round(GRAPH_SECONDS / seconds(product))))
 
     def ours(self) -> None:
         ops, form, weights = qk.ops, self.product.form, next(self.weights)

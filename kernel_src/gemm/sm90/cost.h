@@ -11,47 +11,51 @@ namespace qk::sm90 {
 
 // benchmarks/tuning/fit.py writes these values. A row is one chunk of K.
 struct Costs {
-  double wgmma_column = 0.568;  // in the tensor cores
-  double idle_boost = 0.213;    // of their clock, per share of idle multiprocessors
-  double tall_read = 16.4;      // from shared memory, for one wgmma
-  double column_read = 0.143;
-  double row_write = 0.312;  // for which a copy keeps wgmma from shared memory
-  double chunk = 15.7;
-  double few_stages = 0.181;  // share of time added if no more than three fit
-  double drift = 8.75e-05;    // and for each chunk, if clusters read the same weights apart
+  double wgmma_column = 0.605;  // in the tensor cores
+  double idle_boost = 0.123;    // of their clock, per share of idle multiprocessors
+  double tall_read = 16.2;      // from shared memory, for one wgmma
+  double column_read = 0.157;
+  double row_write = 0.449;  // for which a copy keeps wgmma from shared memory
+  double chunk = 12.3;
+  double few_stages = 0.232;  // share of time added if no more than three fit
+  double drift = 0.000122;    // and for each chunk, if clusters read the same weights apart
 
-  double token_row = 1.5;  // to reach a block
-  double weight_row = 1.16;
-  double l2_row = 0.0198;           // to leave L2, which all blocks share
-  double multicast = 1.25;          // beside a plain copy
-  double unmerged = 0.511;          // share of the requests for tokens that L2 does not merge
-  double unmerged_tile = 0.0356;    // more of them, for each tile of tokens
-  double unmerged_weights = 0.674;  // share of those for weights, in a grid without clusters
+  double token_row = 1.31;  // to reach a block
+  double weight_row = 1.36;
+  double gated_stage = 225;         // the least if flipped, when a stage is always one chunk
+  double l2_row = 0.0224;           // to leave L2, which all blocks share
+  double multicast = 1.2;           // beside a plain copy
+  double unmerged = 0.536;          // share of the requests for tokens that L2 does not merge
+  double unmerged_tile = 0.0301;    // more of them, for each tile of tokens
+  double unmerged_weights = 0.716;  // share of those for weights, in a grid without clusters
 
-  double idle = 0.361;    // slows memory, per share of idle multiprocessors
-  double reread = 0.217;  // and if several clusters read the same weights
-  double tail = 0.196;    // and per share of the waves that is empty
+  double idle = 0.402;         // slows memory, per share of idle multiprocessors
+  double reread = 0.21;        // and if several clusters read the same weights
+  double tail = 0.0873;        // and per share of the waves that is empty
+  double short_runs = 0.0136;  // and if a stage takes only a chunk of each row
 
-  double tile = 340;     // to start and to store
-  double column = 8.37;  // more, for each of a warpgroup's columns
-  double gated_column = 24.8;
-  double fp32_column = 4.36;  // if flipped
+  double tile = 251;     // to start and to store
+  double column = 10.6;  // more, for each of a warpgroup's columns
+  double gated_column = 26.9;
+  double fp32_column = 6.32;  // if flipped
 
-  double start = 3570;
-  double cluster = 331;
-  double late_block = 751;  // if a block must wait for the kernel before to leave
-  double late_memory = 2110;
+  double wave = 307;  // for which memory waits
+  double start = 4280;
+  double cluster = 498;
+  double late_block = 907;    // if a block must wait for the kernel before to leave
+  double shared_block = 639;  // if it need not, but shares its multiprocessor
+  double late_memory = 2550;
 
   double packed_chunk = 11.8;  // the least for its wgmmas
-  double packed_fp8 = 98.6;    // to unpack 32 rows
-  double packed_int4 = 53.7;
-  double packed_unhidden = 0.822;  // share of that which another warpgroup's wgmmas do not hide
-  double packed_alone = 1.13;      // more for a chunk, if no other warpgroup works meanwhile
+  double packed_fp8 = 109;     // to unpack 32 rows
+  double packed_int4 = 58.2;
+  double packed_unhidden = 0.826;  // share of that which another warpgroup's wgmmas do not hide
+  double packed_alone = 0.282;     // more for a chunk, if no other warpgroup works meanwhile
   double packed_baton = 18.7;      // in place of both, in a relay
   double packed_baton_column = 0.633;
-  double packed_mma = 75.2;  // for a chunk's mmas, in the narrowest tile
-  double packed_mma_unhidden = 0.567;
-  double packed_tile = 6180;
+  double packed_mma = 69.7;  // for a chunk's mmas, in the narrowest tile
+  double packed_mma_unhidden = 0.758;
+  double packed_tile = 7810;
 };
 
 // The 8-norm: limits that are close do not overlap perfectly.
@@ -71,28 +75,40 @@ class CostModel {
 
   double cycles() const {
     const double tensor = std::max({arithmetic(), shared_memory(), unpacking()}) + costs_.chunk;
-    const double copies = costs_.weight_row * weights_ + costs_.token_row * tokens_;
+    const double copies = std::max(costs_.weight_row * weights_ + costs_.token_row * tokens_,
+                                   (plan_.form == Form::kGatedFlipped) * costs_.gated_stage);
     const double chunk = soft_maximum(waves_ * tensor, waves_ * copies, l2()) * stalls();
     const double blocks =
         costs_.start + is_late() * costs_.late_block + chunks_ * chunk + waves_ * ends();
-    const double weights = is_late() * costs_.late_memory + chunks_ * memory() + ends();
-    return soft_maximum(blocks, weights) + (plan_.cluster > 1) * costs_.cluster;
+    // The sweep times no product with a norm. In a step, those lose more with each wave.
+    const double wave = costs_.wave * (args_.norm.weight ? 4 : 1);
+    const double weights =
+        is_late() * costs_.late_memory + chunks_ * memory() + waves_ * wave + ends();
+    return soft_maximum(blocks, weights) + (plan_.cluster > 1) * costs_.cluster +
+           shares_multiprocessors() * costs_.shared_block;
   }
 
  private:
   // Unless two grids fit side by side, or two blocks on a multiprocessor.
   bool is_late() const {
-    const double bytes = waves_ * chunks_ * (weights_ + tokens_) * kChunkBytes;
+    const double bytes = waves_ * chunks_ * chunk_bytes();
     return 2 * plan_.blocks() > room() && 2 * bytes > gpu_.shared_bytes_per_block;
   }
 
+  // With the kernel before. In a step that one is of another kind, and no sweep has timed it.
+  bool shares_multiprocessors() const {
+    return !args_.has_settled_weights && !is_late() && 2 * plan_.blocks() > room();
+  }
+
   double stalls() const {
-    const bool has_few_stages =
-        4 * (weights_ + tokens_) * kChunkBytes > gpu_.shared_bytes_per_block;
+    const int slots = (waves_ > 1) * plan_.warpgroups * plan_.group_rows * kPieceRows * 2;
+    const bool has_few_stages = 4 * chunk_bytes() + slots > gpu_.shared_bytes_per_block;
     const bool may_drift = plan_.weights.cluster > 1 && plan_.tokens.count > 1;
     return 1 + has_few_stages * costs_.few_stages + may_drift * costs_.drift * chunks_ / waves_;
   }
 
+  // Normalised tokens are in no stage.
+  double chunk_bytes() const { return (weights_ + !args_.norm.weight * tokens_) * kChunkBytes; }
   int room() const { return gpu_.resident_clusters[plan_.cluster] * plan_.cluster; }
   double idle() const { return 1 - tiles_ / (waves_ * gpu_.multiprocessors); }
 
@@ -141,9 +157,10 @@ class CostModel {
   }
 
   double memory() const {
+    const bool has_short_runs = !plan_.is_packed() && 2 * chunk_bytes() > plan_.stage_limit();
     const double tail = 1 - tiles_ / (waves_ * plan_.blocks());
-    const double slowdown =
-        1 + costs_.idle * idle() + costs_.reread * (plan_.tokens.count > 1) + costs_.tail * tail;
+    const double slowdown = 1 + costs_.idle * idle() + costs_.reread * (plan_.tokens.count > 1) +
+                            costs_.tail * tail + costs_.short_runs * has_short_runs;
     return density_ * plan_.matrices() * args_.n * kChunkBytes / gpu_.memory_bytes_per_cycle *
            slowdown;
   }

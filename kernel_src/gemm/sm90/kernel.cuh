@@ -24,15 +24,23 @@ __global__ void __launch_bounds__(K::kMostThreads, 1) gemm(const __grid_constant
   const uint32_t base = ptx::shared_address(shared);
   const int warp = warp_uniform(threadIdx.x / kWarpSize);
   if (warp < kWarpgroupWarps && ptx::elect_one()) set_up<K>(params, base, warp);
+  const int producer = warp - (K::kMayRelay ? plan.consumers() : plan.warpgroups) * kWarpgroupWarps;
   // In a cluster, each warp waits only when it needs the barriers.
-  plan.cluster > 1 ? ptx::announce_to_cluster() : __syncthreads();
+  const auto meet = [&] {
+    plan.cluster > 1 ? ptx::announce_to_cluster() : ptx::sync_from_anywhere();
+  };
+  // A small product's time starts with its first request to memory, which should wait for nothing.
+  const bool meets_late = !K::kPacked && K::kGrouping == Grouping::kNever && producer >= 0;
+  if (!meets_late) meet();
   const Schedule<K::kGrouping> schedule(params);
   if (schedule.is_grouped()) {
     if (!plan.loads_weights_early) ptx::wait_for_previous_kernel();
     if (!schedule.has_tile()) return ptx::wait_for_cluster(), ptx::wait_for_previous_kernel();
   }
-  const Tile first = schedule.tile();  // for all warps, so that its instructions are fetched once
-  const int producer = warp - (K::kMayRelay ? plan.consumers() : plan.warpgroups) * kWarpgroupWarps;
+  // For all warps, so that its instructions are fetched once.
+  const Tile first = schedule.template tile<true>();
+  if (producer == 0) prefetch_weights<K>(params, first);
+  if (meets_late) meet();
   if (K::normalizes(params) && (producer < 0 || producer >= K::kProducers)) {
     normalize<typename K::T>(params, shared, producer < 0 ? warp : warp - K::kProducers);
     if (producer >= 0) return;
@@ -59,7 +67,8 @@ void launch_kind(const Params& params, const Stream& stream) {
   const int threads =
       (std::max(plan.consumers() * kWarpgroupWarps, plan.normalizing_warps) + K::kProducers) *
       kWarpSize;
-  launch<gemm<K>>({plan.blocks(), threads, plan.shared_bytes, plan.cluster}, stream, params);
+  const dim3 grid(plan.cluster, plan.clusters);
+  launch<gemm<K>>({grid, threads, plan.shared_bytes, plan.cluster}, stream, params);
 }
 
 // Launches the kernel of the plan's width, if the plan has this form.

@@ -45,7 +45,7 @@ QK_DEVICE void normalize(const Params& params, char* shared, int index) {
     if (!exists[v]) break;
     const Vector<T> normed = norm::scaled(x[v], scale, weights[v]);
     normed.store(targets[v]);
-    if (blockIdx.x == 0 && args.norm.out.data) normed.store(copies[v]);
+    if (blockIdx.y == 0 && args.norm.out.data) normed.store(copies[v]);
   }
   ptx::publish_to_tma();
   ptx::sync_warps(plan.normalizing_warps);

@@ -28,10 +28,8 @@ bool unpacks_for_few(const Plan& plan, const GemmArgs& args) {
 int choose_chunks_per_stage(const Plan& plan, const GemmArgs& args, int chunk_bytes) {
   if (plan.is_packed()) return PackedStage(plan.width, plan.weight_bits).chunks;
   if (args.k % kChunk != 0 || plan.form == Form::kGatedFlipped) return 1;
-  // A stage costs a fixed time to turn over, and a large one is long in arriving.
   constexpr int kMostChunks = 8;
-  const int stage_bytes = (plan.width <= kWidestNarrow ? 48 : 32) << 10;
-  int chunks = std::clamp(stage_bytes / chunk_bytes, 1, kMostChunks);
+  int chunks = std::clamp(plan.stage_limit() / chunk_bytes, 1, kMostChunks);
   while (args.k / kChunk % chunks != 0) --chunks;
   return chunks;
 }
@@ -82,23 +80,35 @@ void lay_out_shared_memory(Plan& plan, const GemmArgs& args, const Gpu& gpu) {
   if (plan.is_packed()) plan.shared_bytes = std::max(plan.shared_bytes, gpu.unshared_bytes());
 }
 
-}  // namespace
-
-Plan make_plan(const GemmArgs& args, const Gpu& gpu) {
-  constexpr int kBandTokens = 2048;         // about as many as one wave has rows of the weights
-  constexpr int kPrefetchBytes = 48 << 10;  // of a block: what memory delivers between two kernels
-  Plan plan = choose_tiling(args, gpu);
-  size_stages(plan, args);
-  lay_out_shared_memory(plan, args, gpu);
-  const int band_tokens = args.groups ? 1 : kBandTokens;
-  const int band =
-      std::clamp(band_tokens / (plan.tokens.rows * plan.tokens.cluster), 1, plan.tokens.count);
+void order_tiles(Plan& plan, const GemmArgs& args) {
+  constexpr int kBandTokens = 2048;  // about as many as one wave has rows of the weights
+  const int tokens = plan.tokens.rows * plan.tokens.cluster;
+  const int wave = ceil_div(plan.clusters, plan.weights.count);
+  const int band = args.groups ? 1 : std::clamp(kBandTokens / tokens, wave, plan.tokens.count);
   plan.band = Divisor(band);
   plan.last_band = Divisor((plan.tokens.count - 1) % band + 1);
   plan.band_tiles = Divisor(band * plan.weights.count);
+  // Neighbouring clusters run on different groups of multiprocessors, where L2 cannot merge their
+  // reads of the same weights.
+  plan.is_transposed = plan.tokens.cluster > 1 && plan.waves() == 1;
+  if (plan.is_transposed) plan.band = Divisor(plan.weights.count);
+
+  // Weights that leave L2 first leave room for the results. If those do not fit anyway, that only
+  // slows the reads.
+  constexpr int64_t kHalfOfL2 = 25 << 20;
+  const bool fits = int64_t(args.m) * args.n * (args.fp32_out ? 4 : 2) < kHalfOfL2;
+  plan.evicts_weights =
+      args.groups ? args.groups.most_tokens < kLargestGroups : plan.tokens.count == band && fits;
+}
+
+}  // namespace
+
+Plan make_plan(const GemmArgs& args, const Gpu& gpu) {
+  Plan plan = choose_tiling(args, gpu);
+  size_stages(plan, args);
+  lay_out_shared_memory(plan, args, gpu);
+  order_tiles(plan, args);
   plan.weight_rows = Divisor(plan.weights.rows);
-  plan.weights_read_once =
-      args.groups ? args.groups.most_tokens < kLargestGroups : plan.tokens.count == band;
   plan.loads_weights_early = args.has_settled_weights;
   const int step_bytes = plan.chunks_per_stage * plan.weight_chunk_bytes();
   const double step_cycles = double(step_bytes) * plan.blocks() / gpu.memory_bytes_per_cycle;
@@ -109,7 +119,8 @@ Plan make_plan(const GemmArgs& args, const Gpu& gpu) {
     plan.pace_cycles = int(step_cycles);
   }
   if (!plan.loads_weights_early && !args.groups) {
-    const int bytes = kPrefetchBytes / (plan.keeps_pace ? 2 : 1);
+    // Of a block: what memory delivers between two kernels.
+    const int bytes = (plan.keeps_pace ? 24 : 64) << 10;
     plan.prefetch_steps = std::clamp(bytes / step_bytes, 1, plan.steps);
   }
   // If the next kernel starts too soon, its blocks crowd onto the few idle multiprocessors. In a

@@ -41,10 +41,10 @@ QK_HOST_DEVICE constexpr bool is_flipped(Form form) {
 template <Form kForm>
 constexpr auto widths() {
   if constexpr (kForm == Form::kUsual) {
-    return std::integer_sequence<int, 8, 16, 32, 48, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136,
-                                 144, 160, 168, 192, 200, 208, 256>{};
+    return std::integer_sequence<int, 8, 16, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                                 136, 144, 152, 160, 168, 176, 200, 208, 256>{};
   } else if constexpr (kForm == Form::kFlipped) {
-    return std::integer_sequence<int, 24, 32, 40, 48, 72, 80, 96, 104, 112, 160, 176, 208, 256>{};
+    return std::integer_sequence<int, 32, 40, 64, 80, 96, 104, 112, 120, 136, 160, 176, 208, 256>{};
   } else if constexpr (kForm == Form::kGated) {
     return std::integer_sequence<int, 8, 16, 32, 64, 80, 112>{};
   } else {
@@ -91,8 +91,8 @@ constexpr int kMostNormalizingWarps = 12, kNormVectors = 2;  // of a thread
 // How one operand is cut.
 struct Cut {
   int rows;     // of a tile
-  int cluster;  // tiles of a cluster, 1, 2 or 4. It is a rectangle of tiles, and loads what they
-                // share once.
+  int cluster;  // tiles of a cluster. It is a rectangle of up to four, and loads what they share
+                // once.
   int count;    // of tiles, in clusters
 };
 
@@ -109,7 +109,8 @@ struct Plan {
   int clusters;  // that run
   bool has_relay;
 
-  // How many of `tokens.count` are visited together, so that they stay in L2.
+  // How many of `tokens.count` are visited together, so that they stay in L2. Unless the
+  // product is grouped, that is a wave of tiles or more.
   Divisor band, last_band;
   Divisor band_tiles;  // in clusters
   Divisor weight_rows;
@@ -132,16 +133,19 @@ struct Plan {
   int baton_offset;  // of the accumulators, between two runners
   int shared_bytes;
 
-  bool loads_weights_early;  // into the stages, before the wait
   int pace_cycles;           // from one stage's load to the next
-  bool keeps_pace;           // after the kernel before has ended
-  int prefetch_steps;        // brought to L2 instead, while the kernel before still runs
+  int prefetch_steps;        // brought to L2 while the kernel before still runs
   int last_steps;            // from these on, the next kernel may start
-  bool weights_read_once;
+  bool loads_weights_early;  // into the stages, before the wait
+  bool keeps_pace;           // after the kernel before has ended
+  bool evicts_weights;       // from L2, before anything else
+  bool is_transposed;        // there is one wave, and `band` counts its weights instead
   bool prefetches_residual;  // to L2, for each tile after the first
 
   bool is_packed() const { return weight_bits < Plain::kBits; }
   int matrices() const { return is_gated(form) ? 2 : 1; }
+  // A stage costs a fixed time to turn over, and a large one is long in arriving.
+  int stage_limit() const { return (width <= kWidestNarrow ? 48 : 32) << 10; }
   int64_t tiles() const { return int64_t(tokens.count) * weights.count * cluster; }
   int weight_chunk_bytes() const { return matrices() * weights.rows * kChunk * weight_bits / 8; }
   QK_HOST_DEVICE int consumers() const { return has_relay ? kRunners : warpgroups; }

@@ -39,6 +39,34 @@ class Pacer {
   uint32_t cycles_, due_ = clock();
 };
 
+// How an operand's tensor map takes it from one stage to the next along K. It counts either whole
+// lines or values: see tensor_map.
+template <class K, bool kWeights>
+QK_DEVICE ptx::Corner step_along_k(const Plan& plan) {
+  if (kWeights && K::kPacked) return {0, 0, PackedStage(K::kWidth, K::Format::kBits).lines};
+  const int lines = warp_uniform(plan.chunks_per_stage > 1 ? plan.chunks_per_stage : 0);
+  return {warp_uniform(lines > 0 ? 0 : kChunk), 0, lines};
+}
+
+template <class K>
+QK_DEVICE const CUtensorMap& weights_map(const Params& params, const Tile& tile, int matrix) {
+  return params.operands[1 + (K::kGated ? matrix : tile.weights.projection)];
+}
+
+// Brings the start of a block's first weights to L2. That needs no barrier, and no wait.
+template <class K>
+QK_DEVICE void prefetch_weights(const Params& params, const Tile& tile) {
+  const ptx::Corner step = step_along_k<K, true>(params.plan);
+  if (tile.group.first_in_a != 0 || !ptx::elect_one()) return;
+#pragma unroll 1
+  for (int i = 0; i < params.plan.prefetch_steps; ++i) {
+    for (int matrix = 0; matrix < 1 + K::kGated; ++matrix) {
+      ptx::tma_prefetch_to_l2(weights_map<K>(params, tile, matrix),
+                              {i * step.x, tile.weights.first_row, i * step.z});
+    }
+  }
+}
+
 // With kShared, other blocks of the cluster need the same rows, and all take turns to load a stage.
 template <class K, bool kWeights, bool kShared>
 QK_DEVICE void produce(const Params& params, uint32_t base, Tile tile) {
@@ -47,33 +75,21 @@ QK_DEVICE void produce(const Params& params, uint32_t base, Tile tile) {
   const Plan& plan = params.plan;
   Schedule<K::kGrouping> schedule(params);
   const auto map = [&](int matrix) -> const CUtensorMap& {
-    return kWeights ? params.operands[1 + (K::kGated ? matrix : tile.weights.projection)]
-                    : params.operands[0];
+    return kWeights ? weights_map<K>(params, tile, matrix) : params.operands[0];
   };
-  // Along K, a tensor map counts either whole lines or values: see tensor_map.
-  constexpr int kPackedLines = PackedStage(K::kWidth, K::Format::kBits).lines;
-  const int lines = kWeights && K::kPacked ? kPackedLines : plan.chunks_per_stage;
-  const int lines_step = warp_uniform(lines > 1 || (kWeights && K::kPacked) ? lines : 0);
-  const int values_step = warp_uniform(lines_step > 0 ? 0 : kChunk);
-  if (kWeights && tile.group.first_in_a == 0 && ptx::elect_one()) {
-#pragma unroll 1
-    for (int step = 0; step < plan.prefetch_steps; ++step) {
-      const ptx::Corner at{step * values_step, tile.weights.first_row, step * lines_step};
-      for (int matrix = 0; matrix < kMatrices; ++matrix) ptx::tma_prefetch_to_l2(map(matrix), at);
-    }
-  }
-
+  const ptx::Corner step = step_along_k<K, kWeights>(plan);
   const int offset = kTall ? 0 : (K::kForm == Form::kGated ? 2 : 1) * plan.tall_bytes;
   Ring ring(base, plan.stages, base + kStagesOffset + offset, plan.stage_bytes);
   const int bytes = warp_uniform(kTall ? plan.tall_bytes : plan.wide_bytes);
   const int steps = warp_uniform(plan.steps), last_steps = warp_uniform(plan.last_steps);
   const Place place(plan);
   const int sharers = warp_uniform(kWeights ? plan.tokens.cluster : plan.weights.cluster);
-  // At most two blocks share weights.
-  const int ranks = warp_uniform(kWeights ? (1 | 1 << plan.weights.cluster) << place.weights
-                                          : ((1 << sharers) - 1) << place.tokens * sharers);
+  // The blocks that share weights are a whole cluster, or a column of a square one.
+  const int run = (1 << sharers) - 1, column = plan.weights.cluster == 1 ? run : 0b101;
+  const int ranks =
+      warp_uniform(kWeights ? column << place.weights : run << place.tokens * sharers);
   int turns_to_wait = kWeights ? place.tokens : place.weights;
-  const uint64_t policy = ptx::l2_policy(kWeights && plan.weights_read_once);
+  const uint64_t policy = ptx::l2_policy(kWeights && plan.evicts_weights);
   ptx::wait_for_cluster();
   if (!ptx::elect_one()) return;
   if (!kWeights) wait_and_tell_pacer(base);
@@ -100,7 +116,7 @@ QK_DEVICE void produce(const Params& params, uint32_t base, Tile tile) {
         }
       }
       turns_to_wait = (turns_to_wait == 0 ? sharers : turns_to_wait) - 1;
-      at.x += values_step, at.z += lines_step;
+      at.x += step.x, at.z += step.z;
       ring.advance();
     }
     if (!more) break;

@@ -6,7 +6,7 @@
 
 namespace qk::sm90 {
 
-// Where this block lies in its cluster's rectangle of tiles.
+// Where this block lies in its cluster's rectangle of tiles, which has 1, 2 or 4 along the weights.
 struct Place {
   int weights, tokens;
 
@@ -14,9 +14,6 @@ struct Place {
       : weights(ptx::cluster_rank() & (plan.weights.cluster - 1)),
         tokens(ptx::cluster_rank() >> (plan.weights.cluster >> 1)) {}
 };
-
-// Clusters have 1, 2 or 4 blocks.
-QK_DEVICE int own_cluster(const Plan& plan) { return blockIdx.x >> (plan.cluster >> 1); }
 
 // A band of tokens meets all the weights before the next band starts. In a grouped product each
 // group is a band.
@@ -41,22 +38,27 @@ class Schedule {
     return has_tile();
   }
 
-  // Its group's tokens may be more than a tile.
+  // Its group's tokens may be more than a tile. A block's first tile is quicker to find, because
+  // it lies in the first band.
+  template <bool kIsFirst = false>
   QK_DEVICE Tile tile() const {
     const Place place(plan_);
     const auto weights = [&](int column) {
       return WeightTile(args_, column * plan_.weights.cluster + place.weights, plan_.weight_rows);
     };
-    const int within = index_ - band() * plan_.band_tiles.value;
+    const int bands = kIsFirst && !is_grouped() ? 0 : band();
+    const int within = index_ - bands * plan_.band_tiles.value;
     if (is_grouped()) {
-      Group group = args_.groups[band()];
+      Group group = args_.groups[bands];
       if (group.tokens == 0) group.expert = 0;
       return {weights(within), group};
     }
-    const int first = band() * plan_.band.value;
-    const bool is_last = first + plan_.band.value >= plan_.tokens.count;
-    const int column = is_last ? within / plan_.last_band : within / plan_.band;
-    const int row = first + within - column * (is_last ? plan_.last_band.value : plan_.band.value);
+    const int first = bands * plan_.band.value;
+    const bool is_last = !kIsFirst && first + plan_.band.value >= plan_.tokens.count;
+    const int major = is_last ? within / plan_.last_band : within / plan_.band;
+    const int minor = within - major * (is_last ? plan_.last_band.value : plan_.band.value);
+    const bool is_transposed = kIsFirst && plan_.is_transposed;
+    const int column = is_transposed ? minor : major, row = is_transposed ? major : first + minor;
     const int token = move_inside((row * plan_.tokens.cluster + place.tokens) * plan_.tokens.rows,
                                   plan_.tokens.rows, args_.m);
     return {weights(column), {0, args_.m - token, token, token}};
@@ -67,7 +69,7 @@ class Schedule {
 
   const Plan& plan_;
   const GemmArgs& args_;
-  int index_ = own_cluster(plan_);
+  int index_ = blockIdx.y;  // a row of the grid is a cluster
 };
 
 }  // namespace qk::sm90

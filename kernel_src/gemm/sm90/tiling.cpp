@@ -51,7 +51,8 @@ template <Form kForm, int... kWidths, class IsHopeless, class F>
 void for_each_tiling(const GemmArgs& args, const Gpu& gpu, std::integer_sequence<int, kWidths...>,
                      IsHopeless is_hopeless, F f) {
   constexpr bool kFlipped = is_flipped(kForm);
-  constexpr std::array<int, 2> kClusters[] = {{1, 1}, {2, 1}, {1, 2}, {4, 1}, {2, 2}};
+  constexpr std::array<int, 2> kClusters[] = {{1, 1}, {2, 1}, {1, 2}, {1, 3},
+                                              {4, 1}, {2, 2}, {1, 4}};
   constexpr int kAll[] = {0, kWidths...};
   const bool packed = args.format != WeightFormat::kPlain;
   const int most_rows = max_group_rows(kForm, packed);
@@ -108,6 +109,7 @@ Tiling best_tiling(const GemmArgs& args, const Gpu& gpu) {
       args, gpu,
       [&](const Plan& plan) { return CostModel(plan, args, gpu, kCosts).floor() >= best.cycles; },
       [&](Tiling tiling) {
+        if (args.norm.weight && tiling.weight_cluster * tiling.token_cluster > 1) return;
         tiling = with_cycles(tiling, args, gpu);
         if (tiling.cycles < best.cycles) best = tiling;
       });
@@ -117,11 +119,11 @@ Tiling best_tiling(const GemmArgs& args, const Gpu& gpu) {
 // The search takes longer than a launch, so its result is kept.
 Tiling remembered_tiling(const GemmArgs& args, const Gpu& gpu) {
   constexpr size_t kMostRemembered = 1 << 14;
-  thread_local std::map<std::array<int64_t, 9>, Tiling> tilings;
+  thread_local std::map<std::array<int64_t, 11>, Tiling> tilings;
   if (tilings.size() >= kMostRemembered) tilings.clear();
-  const auto [entry, is_new] =
-      tilings.try_emplace({args.m, args.n, args.k, args.b[0].rows, args.b[1].rows, args.gated,
-                           args.fp32_out, int(args.format), gpu.index});
+  const auto [entry, is_new] = tilings.try_emplace(
+      {args.m, args.n, args.k, args.b[0].rows, args.b[1].rows, args.gated, args.fp32_out,
+       int(args.format), args.has_settled_weights, bool(args.norm.weight), gpu.index});
   if (is_new) entry->second = best_tiling(args, gpu);
   return entry->second;
 }
